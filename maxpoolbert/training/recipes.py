@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+# Raised when a recipe's rules change, so that a comparison never pools runs from before and after.
+REVISIONS = {"auto": 1, "standard": 1}
+
 _BATCH = 32
 _LORA_RATE_FACTOR = 10  # Adapters start at zero and have few weights, so they need a higher rate.
 # Activations kept for backward, in bytes for each token, layer and hidden unit; and what a batch may use.

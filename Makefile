@@ -21,5 +21,5 @@ test: install
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(if $(TORCH_INDEX),$(BIN)/pip install torch --index-url $(TORCH_INDEX))
-	$(BIN)/pip install --quiet --editable ".[dev,export]"
+	$(BIN)/pip install --quiet --editable ".[cluster,dev,export]"
 	touch $@

@@ -1,10 +1,11 @@
-"""Faster CPU kernels for two functions that dominate an encoder's time: `linear` and `dropout`."""
+"""Cheaper forms of the functions that dominate an encoder's time and memory on a CPU."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import platform
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,33 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     # Comparing in place and storing bytes keeps to torch's vectorised loops; its bool kernels are scalar.
     keep = draws.ge_(dropped_levels - _LEVELS // 2).to(torch.uint8)
     return (input * keep).mul_(_LEVELS / (_LEVELS - dropped_levels))
+
+
+class _Maximum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        ctx.save_for_backward(first, second)
+        return torch.maximum(first, second)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = ctx.saved_tensors
+        to_first = gradient * (first - second).sign().add(1).mul(0.5)  # A tie is shared, as torch does it.
+        return to_first, gradient - to_first
+
+
+def maximum(first: Tensor, second: Tensor) -> Tensor:
+    """`torch.maximum`, whose own backward uses those scalar bool kernels."""
+    return (_Maximum.apply if second.is_cpu and second.requires_grad else torch.maximum)(first, second)
+
+
+def recomputing(result: Tensor, function: Callable[[Tensor], Tensor], source: Tensor) -> Any:
+    """A context in which backward keeps `source` in place of `result`, which is `function(source)`."""
+    known = weakref.ref(result)
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: None if tensor is known() else tensor.detach(),
+        lambda kept: function(source) if kept is None else kept,
+    )
 
 
 def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

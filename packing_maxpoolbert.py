@@ -17,9 +17,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 try:
-    from .kernels_maxpoolbert import dropout, fast_kernels
+    from .kernels_maxpoolbert import dropout, fast_kernels, recomputing
 except ImportError:
-    from kernels_maxpoolbert import dropout, fast_kernels
+    from kernels_maxpoolbert import dropout, fast_kernels, recomputing
 
 varlen_attn: Any = None
 with contextlib.suppress(ImportError):
@@ -118,18 +118,24 @@ class _Rearrange(torch.autograd.Function):
 
 
 class _Layout:
-    """Puts row `i` of a matrix at `slots[i]` of a larger one, and takes it back."""
+    """Puts row `i` of a matrix at `slots[i]` of a larger one, and takes it back with `spare` rows of zeros below."""
 
-    def __init__(self, slots: Tensor, size: int, device: torch.device) -> None:
+    def __init__(self, slots: Tensor, size: int, spare: int, device: torch.device) -> None:
         index = slots.new_full((size,), -1).index_copy_(0, slots, torch.arange(len(slots), device=slots.device))
         self.there = index.clamp(min=0).to(device), (index < 0).nonzero()[:, 0].to(device)
-        self.back = slots.to(device), slots[:0].to(device)
+        gaps = torch.arange(len(slots), len(slots) + spare, device=slots.device)
+        self.back = functional.pad(slots, (0, spare)).to(device), gaps.to(device)
 
     def spread(self, rows: Tensor) -> Tensor:
         return _Rearrange.apply(rows, self.there, self.back)
 
     def collect(self, rows: Tensor) -> Tensor:
         return _Rearrange.apply(rows, self.back, self.there)
+
+
+def _spare_rows(tokens: int) -> int:
+    """Rounds a large batch up by about 1%. Sizes that recur reuse oneDNN's kernels and the allocator's blocks."""
+    return -tokens % max(16, 2 ** (tokens.bit_length() - 6)) if tokens >= 256 else 0
 
 
 def _group_by_length(lengths: list[int], heads: int) -> list[tuple[int, int]]:
@@ -157,10 +163,12 @@ class PackedBatch:
         mask = mask.cpu()  # The one wait for the device: every index is worked out here, on the host.
         self.lengths = mask.sum(1)
         self.starts = self.lengths.cumsum(0) - self.lengths
-        self.padded = None if mask.all() else _Layout(mask.flatten().nonzero()[:, 0], mask.numel(), self.device)
+        on_cpu, real = self.device.type == "cpu", mask.flatten().nonzero()[:, 0]
+        is_full = len(real) == mask.numel()
+        self.spare = _spare_rows(len(real)) if on_cpu and self.lengths.min() < self.lengths.max() else 0
+        self.padded = None if is_full else _Layout(real, mask.numel(), self.spare, self.device)
         self.first_tokens = self.starts.to(self.device)
         widths, self.order = self.lengths.sort(descending=True, stable=True)
-        on_cpu = self.device.type == "cpu"
         # An accelerator is bound by kernel launches, not by padded scores, so it gets one group.
         self.groups = _group_by_length(widths.tolist(), heads) if on_cpu else [(len(widths), int(widths[0]))]
         self.sizes = [rows for rows, _ in self.groups]
@@ -179,7 +187,7 @@ class PackedBatch:
         place = torch.arange(len(rank), device="cpu") - self.starts.repeat_interleave(self.lengths)
         first_head = (widths.cumsum(0) - widths)[rank] * self.heads + place
         slots = first_head[:, None] + torch.arange(self.heads, device="cpu") * widths[rank, None]
-        return _Layout(slots.flatten(), int(widths.sum()) * self.heads, self.device)
+        return _Layout(slots.flatten(), int(widths.sum()) * self.heads, self.spare * self.heads, self.device)
 
     @functools.cached_property
     def bounds(self) -> Tensor:
@@ -196,10 +204,11 @@ class PackedBatch:
         states = self._embed(backbone, inputs)
         for index, (module, parts) in enumerate(layers):
             yield states[self.first_tokens] if self.first_only else states
+            checkpoints = module.training and getattr(module, "gradient_checkpointing", False)
             step: Callable[..., Tensor] = self._layer
-            if module.training and getattr(module, "gradient_checkpointing", False) and torch.is_grad_enabled():
+            if checkpoints and torch.is_grad_enabled():
                 step = functools.partial(checkpoint, step, use_reentrant=False)
-            states = step(parts, states, self.first_only and index == len(layers) - 1)
+            states = step(parts, states, self.first_only and index == len(layers) - 1, checkpoints)
         yield states
 
     def _embed(self, backbone: Any, inputs: dict[str, Tensor]) -> Tensor:
@@ -217,7 +226,7 @@ class PackedBatch:
             states = backbone.embeddings(**inputs).flatten(0, 1)
             return backbone.embeddings_project(states) if hasattr(backbone, "embeddings_project") else states
 
-    def _layer(self, layer: _Layer, states: Tensor, first_only: bool) -> Tensor:
+    def _layer(self, layer: _Layer, states: Tensor, first_only: bool, checkpoints: bool) -> Tensor:
         kernels = fast_kernels(self.device, states.numel() * states.shape[1], layer.output_dropout.training)
         # Autocast would make, and keep for backward, one copy for each of the three projections.
         autocast = self.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(self.device.type)
@@ -233,7 +242,13 @@ class PackedBatch:
 
         def feed_forward(rows: Tensor) -> Tensor:
             with kernels:
-                update = layer.output_dropout(layer.contract(layer.activation(layer.expand(rows))))
+                expanded = layer.expand(rows)
+                activated = layer.activation(expanded)
+                # In float32 this is a fifth of what a layer keeps. Checkpointing keeps none of it anyway.
+                saves_memory = expanded.dtype == torch.float32 and expanded.requires_grad and not checkpoints
+                with recomputing(activated, layer.activation, expanded) if saves_memory else contextlib.nullcontext():
+                    update = layer.contract(activated)
+                update = layer.output_dropout(update)
             return layer.output_norm(update + rows)
 
         if self.device.type != "cpu" or torch.is_grad_enabled() or len(states) <= _FEED_FORWARD_ROWS:

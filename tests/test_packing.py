@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from scipy import stats
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import kernels_maxpoolbert as kernels
@@ -74,6 +75,32 @@ def test_no_work_on_padding_or_on_rows_that_the_head_ignores(head, last_rows):
         layer.intermediate.dense.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     model(**tiny.batch(model))
     assert rows == [27, 27, 27, last_rows]
+
+
+@pytest.mark.parametrize("head", ["max_seq_mha", "cls"])
+def test_the_rows_that_round_up_a_large_batch_change_nothing(head):
+    model, rows = tiny.classifier(head=head), []
+    inputs = tiny.batch(model, lengths=[50, 41, 33, 50, 47, 46])
+    expected = logits_and_gradients(stock_twin(model), inputs)
+    model.backbone.encoder.layer[0].intermediate.dense.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
+    assert_close(logits_and_gradients(model, inputs), expected, atol=5e-5, rtol=1e-3)
+    assert rows == [272]
+
+
+def test_float32_training_does_not_keep_the_activations_output():
+    model, kept = tiny.classifier().train(), []
+    activation = model.backbone.encoder.layer[0].intermediate.intermediate_act_fn
+    activation.register_forward_hook(lambda _, __, output: kept.append(StorageWeakRef(output.untyped_storage())))
+    logits = model(**tiny.batch(model)).logits
+    assert logits.requires_grad
+    assert kept[0].expired()
+
+
+def test_the_maximum_has_torchs_gradient_ties_included():
+    first, second = (torch.randint(3, (50,), generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))
+    inputs, weights = (first.float().requires_grad_(), second.float().requires_grad_()), torch.arange(50.0)
+    gradients = [torch.autograd.grad(kernel(*inputs), inputs, weights) for kernel in (kernels.maximum, torch.maximum)]
+    assert_close(*gradients)
 
 
 def test_calls_that_packing_cannot_serve_give_the_same_logits():

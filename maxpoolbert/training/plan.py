@@ -18,6 +18,7 @@ from maxpoolbert.training.folder import PREDICTIONS_FILE, OutputFolder
 from maxpoolbert.training.recipes import Recipe, choose_recipe
 from maxpoolbert.training.request import Request
 from maxpoolbert.training.settings import describe_settings
+from maxpoolbert.training.sharing import shared
 from maxpoolbert.training.sources import describe, load_task, own_tables
 
 
@@ -42,14 +43,15 @@ class Plan:
         return self.args.process_index == 0
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: Request, task: Task | None = None) -> Plan:
+    """`task` stands in for the data that the request names."""
     options, given = request.options, request.given
     folder = OutputFolder(options.output_dir)
     tables = own_tables(options, request.stages)
     _protect_what_exists(request, folder, tables or {})
     scored = None if request.trains else stored_config(options)
     data_seed = request.seed if given.get("data_seed") is None else given["data_seed"]
-    task = load_task(options, request.stages, tables, seed=data_seed, scored=scored)
+    task = task or load_task(options, request.stages, tables, seed=data_seed, scored=scored)
     say(describe(task))
 
     is_ours = (scored or stored_config(options)).get("model_type") == "maxpoolbert"
@@ -122,7 +124,11 @@ def _check_checkpoint_fits(checkpoint: str, config: Any) -> None:
 
 
 def tokenize_split(tokenizer: Any, task: Task, split: Split, role: str) -> list[TokenRow]:
-    rows, cut = tokenize(tokenizer, split.texts)
+    rows, cut = shared(
+        f"{role} tokens",
+        lambda: (tokenizer.name_or_path, len(tokenizer), tokenizer.model_max_length, tuple(split.texts)),
+        lambda: tokenize(tokenizer, split.texts),
+    )
     if tokenizer.model_max_length < NO_LENGTH_LIMIT:
         note = f"{cut / len(rows):.1%} of the {role} rows ({cut:,}) are cut to {tokenizer.model_max_length} tokens."
         say(note)

@@ -26,6 +26,7 @@ try:  # The Hub's loader needs the first form, and an install the second.
         check_is_encoder,
         load_stock_source,
         require_weights,
+        safetensors_folder,
     )
     from .packing_maxpoolbert import PackedBatch, packable_layers
     from .windows_maxpoolbert import Windows, is_tracing, windows_for
@@ -39,6 +40,7 @@ except ImportError:
         check_is_encoder,
         load_stock_source,
         require_weights,
+        safetensors_folder,
     )
     from packing_maxpoolbert import PackedBatch, packable_layers
     from windows_maxpoolbert import Windows, is_tracing, windows_for
@@ -126,11 +128,19 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
     is_classifier = True
     is_fine_tuned = False  # Whether `from_backbone` found a whole trained head to keep.
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # FSDP2 gives the model a subclass of its own. A save would copy torch's file, and name it in `auto_map`.
+        if cls.__module__.startswith("torch."):
+            cls.__module__, cls.__name__ = cls.__bases__[-1].__module__, cls.__bases__[-1].__name__
+
     def __init__(self, config: MaxPoolBertConfig, backbone: Any = None) -> None:
         super().__init__(config)
         check_is_encoder("The backbone", config.backbone_config)
         config.settle()
-        self.backbone = backbone if backbone is not None else AutoModel.from_config(config.backbone_config)
+        if backbone is None:
+            backbone = AutoModel.from_config(config.backbone_config, trust_remote_code=False)
+        self.backbone = backbone
         if getattr(self.backbone, "pooler", None) is not None:
             self.backbone.pooler = None  # It would get no gradient, which DDP refuses.
         self.classifier = MaxPoolBertHead(config, with_projection=self.is_classifier)
@@ -160,13 +170,13 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
         if stored.get("model_type") == MaxPoolBertConfig.model_type:
             is_base = stored.get("architectures") == ["MaxPoolBertModel"]
             loader = MaxPoolBertModel if is_base else MaxPoolBertForSequenceClassification
-            ours = loader.from_pretrained(name_or_path, **hub_options, **model_options)
+            ours = loader.from_pretrained(safetensors_folder(name_or_path, hub_options), **model_options)
             layers = {name: layer for name, layer in ours.classifier.named_children() if isinstance(layer, nn.Linear)}
             source = Source(ours.config, ours.backbone, ours.config.head, layers)
             kept = ("head", "num_pooled_layers", "num_pooling_heads", "classifier_dropout", "window_size")
             options = {**{name: stored[name] for name in kept}, **options}
         else:
-            source = load_stock_source(name_or_path, hub_options, {**model_options, "config": backbone_config})
+            source = load_stock_source(name_or_path, stored, hub_options, {**model_options, "config": backbone_config})
         if "label2id" in options:
             options.setdefault("id2label", {index: name for name, index in options["label2id"].items()})
         same_count = options.get("num_labels", source.config.num_labels) == source.config.num_labels
@@ -182,7 +192,7 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        loaded: Any = super().from_pretrained(*args, **{**kwargs, "output_loading_info": True})
+        loaded: Any = super().from_pretrained(*args, **{"use_safetensors": True, **kwargs, "output_loading_info": True})
         model, report = loaded
         require_weights(model.name_or_path, (key for key in report["missing_keys"] if key.startswith("backbone.")))
         replaced = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]

@@ -6,6 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# A model waits here, whole, while its files replace the earlier model's. Only a kill leaves this folder behind.
+ARRIVING_MODEL = ".arriving_model"
+
+
+def whole_model_in(folder: Path) -> Path:
+    """`folder`, unless its model was being replaced when the run was killed."""
+    return folder / ARRIVING_MODEL if (folder / ARRIVING_MODEL / "config.json").is_file() else folder
+
+
+def flush_to_disk(file: Path) -> None:
+    """Without it, a power cut can keep a rename and lose the content, and a network disk reports no space late."""
+    with file.open("r+b") as stream:
+        os.fsync(stream)
+
 
 @contextmanager
 def staging_folder(parent: Path) -> Iterator[Path]:
@@ -24,6 +38,7 @@ def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
         return
     with staging_folder(target.parent) as folder:
         yield folder / target.name
+        flush_to_disk(folder / target.name)
         if target.exists():
             (folder / target.name).chmod(target.stat().st_mode)
         (folder / target.name).replace(target)

@@ -31,8 +31,24 @@ class _Unencoded:
 def hub_tables(name: str, config: str | None, hub_options: dict[str, Any]) -> dict[str, TableSource]:
     """A Hub dataset's splits, by stage."""
     with explained(f"Cannot load the dataset {name}", "Check --dataset_name, --dataset_config_name and the network."):
-        splits = datasets.load_dataset(name, config, **hub_options)
+        builder = _dataset_builder(name, config, hub_options)
+        builder.download_and_prepare()
+        splits = builder.as_dataset()
     return {stage: splits[split] for stage, names in _HUB_SPLITS.items() for split in names if split in splits}
+
+
+def _dataset_builder(name: str, config: str | None, hub_options: dict[str, Any]) -> Any:
+    # Otherwise pandas reads the labels `None` and `NA` as missing.
+    as_written = {"keep_default_na": False, "na_values": [""]}
+    try:
+        builder = datasets.load_dataset_builder(name, config, **hub_options)
+    except ValueError:  # Offline, a dataset is found only with the options that it was cached with.
+        return datasets.load_dataset_builder(name, config, **hub_options, **as_written)
+    if builder.name in ("webdataset", "pandas"):
+        raise UserError(f"{name} is in the {builder.name} format, which can hold pickles. Save its rows as Parquet.")
+    return (
+        datasets.load_dataset_builder(name, config, **hub_options, **as_written) if builder.name == "csv" else builder
+    )
 
 
 def load_own(

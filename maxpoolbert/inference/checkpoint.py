@@ -10,11 +10,12 @@ import torch
 import transformers
 
 from configuration_maxpoolbert import HEADS, MaxPoolBertConfig
-from loading_maxpoolbert import require_weights, without_loading_reports
+from loading_maxpoolbert import require_weights, safetensors_folder, without_loading_reports
 from maxpoolbert.console import quiet_libraries
 from maxpoolbert.errors import UserError, explained
 from maxpoolbert.forward import best_device, run_model
 from maxpoolbert.inference.classifier import Advance, Classifier
+from maxpoolbert.pretrained import download_options, read_tokenizer
 from maxpoolbert.problems import Problem
 from maxpoolbert.tokens import TokenRow
 from modeling_maxpoolbert import MaxPoolBertForSequenceClassification
@@ -28,17 +29,22 @@ class CheckpointClassifier(Classifier):
     def load(cls, name: str) -> Self:
         _limit_kernel_caches()
         with explained(f"Cannot load the model {name}"), without_loading_reports(), quiet_libraries():
-            stored, _ = transformers.PretrainedConfig.get_config_dict(name)
+            options = download_options(name)
+            stored, _ = transformers.PretrainedConfig.get_config_dict(name, **options)
             if stored.get("model_type") != MaxPoolBertConfig.model_type:
                 raise UserError(f"{name} is not a MaxPoolBERT checkpoint. Make one from it with maxpoolbert train.")
+            folder = safetensors_folder(name, options)
             # A stored attention implementation can name code on the Hub, so the default replaces it.
             model, report = MaxPoolBertForSequenceClassification.from_pretrained(
-                name, dtype=torch.float32, use_safetensors=True, attn_implementation=None, output_loading_info=True
+                folder, dtype=torch.float32, attn_implementation=None, output_loading_info=True
             )
             require_weights(name, report["missing_keys"])
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=model.config, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers builds when the files are missing.
-            raise UserError(f"{name} has no tokenizer. Save the tokenizer into the same folder as the model.")
+            fix = "Save the tokenizer into the same folder as the model."
+            tokenizer = read_tokenizer(name, fix, config=model.config, **options)
+        return cls.of(model.to(best_device()), tokenizer)
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any) -> Self:
         config = model.config
         return cls(
             labels=[str(config.id2label[index]) for index in range(config.num_labels)],
@@ -46,7 +52,7 @@ class CheckpointClassifier(Classifier):
             thresholds=config.label_thresholds,
             text_columns=config.text_columns,
             tokenizer=tokenizer,
-            model=model.to(best_device()),
+            model=model,
         )
 
     def _run(self, rows: Sequence[TokenRow], advance: Advance) -> np.ndarray:

@@ -31,6 +31,8 @@ def require_packages(*names: str) -> None:
             f'Exports need {" and ".join(missing)}. Run pip install ".[export]" in the maxpoolbert checkout, '
             "on Python 3.14: onnxruntime has no build for 3.15."
         )
+    # onnxruntime's builds report to Microsoft by default. It reads this when it is first imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def write_settings(classifier: Classifier, folder: Path) -> None:
@@ -92,7 +94,8 @@ class ExportedClassifier(Classifier):
         logits = np.empty((len(rows), len(self.labels)), np.float32)
         for batch in batches_by_length(rows, max_tokens=BATCH_TOKENS):
             inputs = pad([rows[index] for index in batch], self.tokenizer.pad_id)
-            [logits[batch]] = self.session.run(None, {name: inputs[name] for name in names})
+            with explained("onnxruntime cannot run the export", "Export the model again."):
+                [logits[batch]] = self.session.run(None, {name: inputs[name] for name in names})
             advance(len(batch))
         return logits
 

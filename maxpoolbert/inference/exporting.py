@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxpoolbert.errors import UserError
-from maxpoolbert.files import staging_folder
+from maxpoolbert.files import flush_to_disk, staging_folder
 from maxpoolbert.inference import exported
 from maxpoolbert.inference.loading import ModelSource, load_classifier
 from maxpoolbert.tokens import NO_LENGTH_LIMIT
@@ -44,12 +44,22 @@ def export(model: ModelSource, output: str | os.PathLike[str], *, int8: bool = F
         with staging_folder(target.parent) as staging:
             comparison = _write(load_classifier(model), staging / "new", int8=int8)
             _check_replaceable(target, output)  # Files may have arrived in the meantime.
-            if target.exists():
-                target.rename(staging / "old")
-            (staging / "new").rename(target)
+            _swap(staging / "new", target, staging / "old")
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror or error}. Choose another --output.") from error
     return ExportResult(Path(output), int8, sum(file.stat().st_size for file in target.iterdir()), *comparison)
+
+
+def _swap(new: Path, target: Path, aside: Path) -> None:
+    for file in new.iterdir():
+        flush_to_disk(file)
+    try:
+        if target.exists():
+            target.rename(aside)
+        new.rename(target)
+    finally:  # After Ctrl-C between the renames, both exports would go with the staging folder.
+        if aside.exists() and not target.exists():
+            aside.rename(target)
 
 
 def _check_replaceable(target: Path, output: str | os.PathLike[str]) -> None:

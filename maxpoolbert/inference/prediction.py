@@ -49,7 +49,7 @@ def predict(
 
 
 def predict_to_file(
-    model: ModelSource,
+    model: ModelSource | Classifier,
     data: Data,
     output: str | os.PathLike[str],
     *,
@@ -81,7 +81,7 @@ def _check_is_not_input(data: Data, output: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def _predicted(
-    model: ModelSource,
+    model: ModelSource | Classifier,
     data: Data,
     text_column: str | None,
     text_pair_column: str | None,

@@ -71,7 +71,7 @@ def write_card(
     )
     libraries = ["transformers", "torch", "accelerate", *(["peft"] if "lora_rank" in settings else [])]
     versions = {"maxpoolbert": __version__, "Python": platform.python_version()}
-    template = jinja2.Template(Path(__file__).with_name("card.md.jinja").read_text(), trim_blocks=True)
+    template = jinja2.Template(Path(__file__).with_name("card.md.jinja").read_text("utf-8"), trim_blocks=True)
     text = template.render(
         metadata=data.to_yaml(),
         title=title,

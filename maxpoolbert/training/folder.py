@@ -1,6 +1,6 @@
 """The output folder: what may be replaced in it, where a killed run resumes, and how a model enters it."""
 
-import json
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,8 +9,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from maxpoolbert.errors import UserError
-from maxpoolbert.files import staging_folder
+from maxpoolbert.console import is_first_process
+from maxpoolbert.errors import UserError, disk_faults_explained
+from maxpoolbert.files import ARRIVING_MODEL, flush_to_disk, staging_folder, whole_model_in, written_whole
+from maxpoolbert.training.resuming import is_whole, refuse_a_download
 
 RESULTS_FILE, REPORT_FILE, PREDICTIONS_FILE = "all_results.json", "report.html", "predictions.csv"
 ADAPTER_FOLDER = "adapter"
@@ -41,19 +43,18 @@ def model_files(folder: Path) -> list[str]:
     return sorted(filter(is_model_file, names))
 
 
-def _is_whole(checkpoint: Path) -> bool:
-    """Trainer writes its state last, so a checkpoint without a readable one was cut short."""
-    try:
-        return "global_step" in json.loads((checkpoint / "trainer_state.json").read_bytes())
-    except OSError, ValueError:
-        return False
-
-
 class OutputFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser()
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{path} is a file. Set --output_dir to a folder.")
+        nearest = next(folder for folder in (self.path, *self.path.resolve().parents) if folder.exists())
+        if not nearest.is_dir():
+            raise UserError(f"{nearest} is a file. Set --output_dir to a folder.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UserError(f"{nearest} is read-only. Choose another --output_dir, or change its permissions.")
+        self._seen = self._last_changes()
+        if whole_model_in(self.path) != self.path and is_first_process():
+            with self.locked():  # A killed run's last step.
+                self._move_in()
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -62,12 +63,18 @@ class OutputFolder:
 
     def checkpoint_to_resume(self, fingerprint: str, *, asked: str | bool | None, may_discard: bool) -> str | None:
         """The checkpoint that the user names, or the last one of a killed run with the same flags and data."""
+        checkpoint = self._choose_checkpoint(fingerprint, asked, may_discard)
+        if checkpoint:
+            refuse_a_download(Path(checkpoint))
+        return checkpoint
+
+    def _choose_checkpoint(self, fingerprint: str, asked: str | bool | None, may_discard: bool) -> str | None:
         if str(asked).lower() == "true":
             if last := self._last_whole_checkpoint():
                 return last
             raise UserError(f"{self.path} holds no checkpoint. Leave out --resume_from_checkpoint.")
         if asked and str(asked).lower() != "false":
-            if _is_whole(Path(str(asked))):
+            if is_whole(Path(str(asked))):
                 return str(asked)
             raise UserError(f"{asked} is not a whole checkpoint. Check --resume_from_checkpoint.")
         if self._has(_UNFINISHED) and (self.path / _UNFINISHED).read_text() == fingerprint:
@@ -80,7 +87,7 @@ class OutputFolder:
         return None
 
     def _last_whole_checkpoint(self) -> str | None:
-        return next((str(path) for path in reversed(self.checkpoints()) if _is_whole(path)), None)
+        return next((str(path) for path in reversed(self.checkpoints()) if is_whole(path)), None)
 
     def refuse_to_replace_a_model(self) -> None:
         at_risk = [*model_files(self.path), *(name for name in (REPORT_FILE, PREDICTIONS_FILE) if self._has(name))]
@@ -105,35 +112,79 @@ class OutputFolder:
     def _has(self, name: str) -> bool:
         return (self.path / name).exists()
 
+    def _last_changes(self) -> list[int]:
+        """Every run that trains changes one of these."""
+        return [
+            (self.path / name).stat().st_mtime_ns if self._has(name) else 0 for name in ("config.json", _UNFINISHED)
+        ]
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another --output_dir.") from None
-        with lock:
-            yield
+        """All writing happens in this block."""
+        with disk_faults_explained(f"Cannot write to {self.path}"):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            except Timeout:
+                raise UserError(
+                    f"Another run is using {self.path}. Wait for it, or choose another --output_dir."
+                ) from None
+            with lock:
+                if self._last_changes() != self._seen:  # What may be replaced was decided before the lock.
+                    raise UserError(f"Another run changed {self.path} while this one started. Repeat the command.")
+                try:
+                    yield
+                finally:
+                    self._seen = self._last_changes()
 
     def begin(self, fingerprint: str, *, resumes: bool) -> None:
-        for leftover in [*self.path.glob(".partial-*"), *([] if resumes else self.checkpoints())]:
+        for leftover in [*self.path.glob(".partial-*"), *self.path.glob(ARRIVING_MODEL)]:
             shutil.rmtree(leftover)
-        (self.path / _UNFINISHED).write_text(fingerprint)
+        if not resumes:
+            self.remove_checkpoints()
+        with written_whole(self.path / _UNFINISHED) as marker:
+            marker.write_text(fingerprint)
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:
-        """A folder to save into. Its files replace the earlier model only once all of them are written."""
-        with staging_folder(self.path) as staged:
+        """A folder to save into. At every moment, the earlier model or the new one is whole on the disk."""
+        with staging_folder(self.path) as scratch:
+            staged = scratch / "model"
+            staged.mkdir()
             yield staged
-            for name in ["config.json", *model_files(self.path), *_RUN_FILES]:
-                (self.path / name).unlink(missing_ok=True)
-            files = [path for path in staged.rglob("*") if path.is_file()]
-            for file in sorted(files, key=lambda path: path.name == "config.json"):
-                target = self.path / file.relative_to(staged)
-                target.parent.mkdir(exist_ok=True)
-                file.replace(target)
+            for file in filter(Path.is_file, staged.rglob("*")):
+                flush_to_disk(file)
+            staged.rename(self.path / ARRIVING_MODEL)
+        try:
+            self._move_in()
+        except KeyboardInterrupt:
+            self._move_in()
+            raise
+
+    def _move_in(self) -> None:
+        """Links the arriving model's files into place, so that it stays whole and this can start over."""
+        arriving = whole_model_in(self.path)
+        if arriving == self.path:
+            return
+        files = [path for path in arriving.rglob("*") if path.is_file()]
+        targets = {self.path / file.relative_to(arriving): file for file in files}
+        # In a cloned repository, a link could lead these writes anywhere.
+        for link in filter(Path.is_symlink, [arriving, *(target.parent for target in targets)]):
+            if link != self.path:
+                raise UserError(f"{link} is a link. Remove it, and repeat the command.")
+        for path in [*(self.path / name for name in ["config.json", *model_files(self.path), *_RUN_FILES]), *targets]:
+            path.unlink(missing_ok=True)
+        for target in sorted(targets, key=lambda path: path.name == "config.json"):
+            target.parent.mkdir(exist_ok=True)
+            try:
+                target.hardlink_to(targets[target])
+            except OSError:  # Some file systems have no links.
+                targets[target].copy(target)
         (self.path / _UNFINISHED).unlink(missing_ok=True)
+        (arriving / "config.json").unlink()
+        shutil.rmtree(arriving)
 
     def remove_checkpoints(self) -> None:
         for checkpoint in self.checkpoints():
+            (checkpoint / "trainer_state.json").unlink(missing_ok=True)  # What a kill leaves must not look whole.
             shutil.rmtree(checkpoint)

@@ -4,14 +4,33 @@ import json
 import os
 import re
 import shlex
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.utils import httpx
 
-from maxpoolbert.errors import UserError, explained
-from maxpoolbert.training.folder import ADAPTER_RECORD, is_model_file, model_files
+from maxpoolbert.errors import UserError, explained, http_status
+from maxpoolbert.files import whole_model_in
+from maxpoolbert.training.folder import ADAPTER_FOLDER, ADAPTER_RECORD, is_model_file, model_files
+from maxpoolbert.training.resuming import has_whole_weights
 
 _LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN."
+_RETRY_SECONDS = (2, 10)
+
+
+def _retried[Result](call: Callable[[], Result]) -> Result:
+    """huggingface_hub retries the upload of a file, but neither the commit nor the calls that prepare a repository."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return call()
+        except httpx.HTTPError as error:
+            status = http_status(error)
+            if status is not None and status != 429 and status < 500:
+                raise
+        time.sleep(seconds)
+    return call()
 
 
 class HubRepository:
@@ -21,19 +40,24 @@ class HubRepository:
             raise UserError(f"A push needs a Hub token. {_LOG_IN}")
         self.api, self.revision = HfApi(token=token), revision
         with explained(f"Cannot push to {name}", f"Check --hub_model_id and the network. {_LOG_IN}"):
-            url = self.api.create_repo(name, private=private, exist_ok=True)
+            url = _retried(lambda: self.api.create_repo(name, private=private, exist_ok=True))
             self.name, self.url = url.repo_id, url.url
-            self.api.auth_check(self.name, write=True)  # `create_repo` accepts an existing repository without it.
-            self.is_private = self.api.model_info(self.name).private
+            # `create_repo` accepts an existing repository without the right to write.
+            _retried(lambda: self.api.auth_check(self.name, write=True))
+            self.is_private = _retried(lambda: self.api.model_info(self.name)).private
             if private and not self.is_private:
                 raise UserError(
                     f"{self.name} exists and is public, and this model would be private. "
                     "Choose another --hub_model_id, or add --hub_private_repo false."
                 )
             if revision is not None:
-                self.api.create_branch(self.name, branch=revision, exist_ok=True)
+                _retried(lambda: self.api.create_branch(self.name, branch=revision, exist_ok=True))
 
     def upload_model(self, folder: Path, message: str) -> None:
+        # If only the answer was lost, the next try finds nothing changed and makes no second commit.
+        _retried(lambda: self._commit_model(whole_model_in(folder), message))
+
+    def _commit_model(self, folder: Path, message: str) -> None:
         names = model_files(folder)
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             CommitOperationAdd(name, self._without_local_paths(folder / name)) for name in names
@@ -44,7 +68,13 @@ class HubRepository:
         self.api.create_commit(self.name, operations, commit_message=message, revision=self.revision)
 
     def upload_checkpoint(self, folder: Path, path_in_repo: str) -> None:
-        self.api.upload_folder(repo_id=self.name, folder_path=folder, path_in_repo=path_in_repo, revision=self.revision)
+        self.api.upload_folder(
+            repo_id=self.name,
+            folder_path=folder,
+            path_in_repo=path_in_repo,
+            revision=self.revision,
+            ignore_patterns="training_args.bin",  # It holds local paths, and resuming does not read it.
+        )
 
     def push(self, folder: Path) -> None:
         again = ["maxpoolbert", "push", str(folder), "--hub_model_id", self.name]
@@ -75,8 +105,11 @@ def push(
 ) -> str:
     """Pushes a saved model, to a private repository unless told otherwise, and returns its address."""
     path = Path(folder).expanduser()
-    if "config.json" not in model_files(path):
+    model = whole_model_in(path)
+    if "config.json" not in model_files(model) or not any(model.glob("model*.safetensors")):
         raise UserError(f"{folder} holds no model. Name the --output_dir of a finished run.")
+    if not all(map(has_whole_weights, (model, model / ADAPTER_FOLDER))):
+        raise UserError(f"A weights file in {folder} is cut short or damaged. Copy it again, or train again.")
     name = hub_model_id or path.resolve().name
     repository = HubRepository(name, private=hub_private_repo, token=hub_token, revision=hub_revision)
     repository.push(path)

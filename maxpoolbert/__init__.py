@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from configuration_maxpoolbert import MaxPoolBertConfig as MaxPoolBertConfig
+    from maxpoolbert.comparison.run import compare as compare
     from maxpoolbert.errors import UserError as UserError
     from maxpoolbert.inference.explanation import Explainer as Explainer
     from maxpoolbert.inference.explanation import explain as explain
@@ -24,6 +25,7 @@ _MODULES = {
     "MaxPoolBertModel": "modeling_maxpoolbert",
     "UserError": "maxpoolbert.errors",
     "train": "maxpoolbert.training.run",
+    "compare": "maxpoolbert.comparison.run",
     "load_adapter": "maxpoolbert.training.lora",
     "push": "maxpoolbert.training.hub",
     "predict": "maxpoolbert.inference.prediction",

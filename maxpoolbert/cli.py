@@ -7,6 +7,7 @@ from pathlib import Path
 
 from maxpoolbert import __version__
 from maxpoolbert.allocator import keep_freed_memory
+from maxpoolbert.comparison.flags import parse_comparison_flags
 from maxpoolbert.console import printable, say
 from maxpoolbert.errors import UserError
 from maxpoolbert.files import written_whole
@@ -22,6 +23,17 @@ def _train(argv: Sequence[str], program: str) -> None:
 
     if summary := train(**flags).summary:
         print(printable(summary))
+
+
+def _compare(argv: Sequence[str], program: str) -> None:
+    """Find out whether a head helps: paired runs over several seeds, with a verdict."""
+    flags = parse_comparison_flags(argv, program)
+    from maxpoolbert.comparison.run import compare
+
+    result = compare(**flags)
+    print(printable(result.summary))
+    if result.failed:
+        raise UserError(f"{result.failed} of the runs failed. The same command tries them again.")
 
 
 def _predict(argv: Sequence[str], program: str) -> None:
@@ -91,7 +103,14 @@ def _push(argv: Sequence[str], program: str) -> None:
     print(push(**vars(flags)))
 
 
-_COMMANDS = {"train": _train, "predict": _predict, "explain": _explain, "export": _export, "push": _push}
+_COMMANDS = {
+    "train": _train,
+    "compare": _compare,
+    "predict": _predict,
+    "explain": _explain,
+    "export": _export,
+    "push": _push,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Cuts a validation split, and finds texts that repeat."""
+"""Cuts a validation split or a smaller training set, and finds texts that repeat."""
 
 from collections import defaultdict
 
@@ -50,6 +50,19 @@ def cut_validation(split: Split, problem: Problem, *, share: float | None, seed:
             left = left - taken
             held += group
     return split.take(sorted(set(range(len(split))) - set(held))), split.take(sorted(held))
+
+
+def subsample(split: Split, problem: Problem, count: int, *, per_class: bool, seed: int) -> Split:
+    """`count` stratified rows, or as many of each class. For a seed, larger samples hold smaller ones."""
+    assert split.labels is not None
+    shuffled = np.random.default_rng([seed, 1]).permutation(len(split))  # Not the validation split's stream.
+    strata = _strata(split.labels, problem)[shuffled]
+    sizes, ranks = np.bincount(strata), np.empty(len(split))
+    ranks[np.argsort(strata, kind="stable")] = np.concatenate([np.arange(size) for size in sizes])
+    # One row of each stratum comes first, and then all of them advance in proportion.
+    progress = np.where(ranks == 0, 0, (ranks + 0.5) / sizes[strata])
+    chosen = ranks < count if per_class else np.argsort(progress, kind="stable")[:count]
+    return split.take(sorted(shuffled[chosen].tolist()))
 
 
 def _strata(labels: np.ndarray, problem: Problem) -> np.ndarray:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from maxpoolbert.data.task import Task
 from maxpoolbert.files import written_whole
@@ -20,7 +20,7 @@ from maxpoolbert.report.suspects import find_suspects
 
 _CONFUSIONS = 10
 _SUSPECTS = 20
-_METRICS = {
+METRICS = {
     "accuracy": ("Accuracy", "The share of rows whose whole answer is right."),
     "f1": ("F1", "Precision and recall of the positive class in one number; 1 is perfect."),
     "macro_f1": ("Macro-F1", "The mean of the classes' F1: a rare class counts as much as a common one."),
@@ -42,13 +42,7 @@ def write_report(
     thresholds: Sequence[float] | None = None,
 ) -> None:
     """Writes one HTML file. `history` is the Trainer's `state.log_history`. The page quotes rows of the data."""
-    environment = Environment(
-        loader=PackageLoader("maxpoolbert.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates("maxpoolbert.report")
     environment.filters |= {
         "number": _number,
         "thousands": "{:,}".format,
@@ -64,12 +58,23 @@ def write_report(
         curves=_curves(task, history),
         settings=settings,
         thresholds=thresholds,
-        metrics=_METRICS,
+        metrics=METRICS,
         resamples=RESAMPLES,
         max_points=plots.MAX_POINTS,
     )
     with written_whole(path) as target:
         target.write_text(page, encoding="utf-8", errors="replace")  # JSON and file names can hold lone surrogates.
+
+
+def templates(package: str) -> Environment:
+    """A package's templates, which may include this one's style."""
+    return Environment(
+        loader=ChoiceLoader([PackageLoader(package, "."), PackageLoader("maxpoolbert.report", ".")]),
+        autoescape=select_autoescape(disabled_extensions=("md.jinja", "tex.jinja"), default=True),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
 
 
 def _section(task: Task, evaluation: Evaluation) -> dict[str, object]:
@@ -100,7 +105,7 @@ def _curves(task: Task, history: Sequence[Mapping[str, float]]) -> dict[str, str
     main = metric_names(task)[0]
     curves = {
         "Loss": (plots.curve(history, "loss"), plots.curve(history, "eval_loss")),
-        _METRICS[main][0]: ({}, plots.curve(history, f"eval_{main}")),
+        METRICS[main][0]: ({}, plots.curve(history, f"eval_{main}")),
     }
     return {title: plots.learning_curves(title, *lines) for title, lines in curves.items() if any(lines)}
 

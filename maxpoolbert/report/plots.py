@@ -1,7 +1,8 @@
-"""Plots, as data URIs. They hold no text of the user's, which matplotlib would parse as maths or lack glyphs for."""
+"""Plots, as SVG whose text stays text."""
 
 import base64
 import io
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate
 
@@ -16,6 +17,7 @@ MAX_POINTS = 2000
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",  # The same run gives the same file.
+    "text.parse_math": False,  # Names may hold dollar signs.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -26,15 +28,26 @@ _STYLE = {
 _DIAGONAL: dict[str, Any] = {"color": "#777777", "linestyle": "--", "linewidth": 1}
 
 
+def draw_svg(draw: Callable[[Axes], None], size: tuple[float, float] | None = None) -> bytes:
+    """With a `size` in inches, the margins fit the labels."""
+    # The reset is because a user's matplotlibrc could ask for LaTeX.
+    with style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # Browsers have it.
+        figure = Figure(figsize=size or (4.8, 3.4), layout="constrained" if size else None)
+        # Fixed margins where they do: a layout engine draws everything twice.
+        draw(figure.add_subplot() if size else figure.add_axes((0.17, 0.15, 0.79, 0.76)))
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def data_uri(svg: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+
+
 def _plot[**P](draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
     def render(*args: P.args, **kwargs: P.kwargs) -> str:
-        with style.context(_STYLE, after_reset=True):  # A user's matplotlibrc could ask for LaTeX.
-            figure = Figure(figsize=(4.8, 3.4))
-            # Fixed margins: a layout engine would draw everything twice.
-            draw(figure.add_axes((0.17, 0.15, 0.79, 0.76)), *args, **kwargs)
-            svg = io.BytesIO()
-            figure.savefig(svg, format="svg", metadata={"Date": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        return data_uri(draw_svg(lambda axes: draw(axes, *args, **kwargs)))
 
     return render
 

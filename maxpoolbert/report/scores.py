@@ -48,10 +48,11 @@ def estimate_scores(task: Task, labels: np.ndarray, answers: np.ndarray, baselin
     names = metric_names(task)
     if task.problem is not Problem.REGRESSION and "macro_f1" not in names:
         names += ("macro_f1",)
-    scorer, every_row = _scorer(task, labels, answers), np.ones((1, len(labels)))
-    values = scorer(every_row)
-    baselines = _scorer(task, labels, np.broadcast_to(baseline, labels.shape))(every_row)
-    batches = [scorer(weights) for weights in _resamples(len(labels))]
+    scorer_of = partial(scorer, task.problem, len(task.label_names), labels)
+    score, every_row = scorer_of(answers), np.ones((1, len(labels)))
+    values = score(every_row)
+    baselines = scorer_of(np.broadcast_to(baseline, labels.shape))(every_row)
+    batches = [score(weights) for weights in _resamples(len(labels))]
     scores = []
     for name in names:
         value = values[name].item()
@@ -60,10 +61,13 @@ def estimate_scores(task: Task, labels: np.ndarray, answers: np.ndarray, baselin
     return scores
 
 
-def _scorer(task: Task, labels: np.ndarray, answers: np.ndarray) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
-    if task.problem is Problem.REGRESSION:
+def scorer(
+    problem: Problem, classes: int, labels: np.ndarray, answers: np.ndarray
+) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    """A function from [resamples, rows] weights to every metric's values."""
+    if problem is Problem.REGRESSION:
         return partial(regression_scores, labels, answers)
-    return partial(classification_scores, Outcomes(labels, answers, len(task.label_names)))
+    return partial(classification_scores, Outcomes(labels, answers, classes))
 
 
 def _resamples(rows: int) -> Iterator[np.ndarray]:

@@ -13,7 +13,8 @@ def classification_scores(outcomes: Outcomes, weights: np.ndarray) -> dict[str, 
     rows, occurrences = weights.sum(1), given + answered
     f1 = ratio(2 * hits, occurrences)
     covariance = hits.sum(1) * rows - np.vecdot(given, answered)
-    variances = (rows**2 - np.vecdot(given, given)) * (rows**2 - np.vecdot(answered, answered))
+    # In this form a side with one class has exactly no variance, whatever rounding does to the weights' sum.
+    variances = np.prod([side.sum(1) ** 2 - np.vecdot(side, side) for side in (given, answered)], axis=0)
     return {
         "accuracy": (weights * outcomes.correct).sum(1) / rows,
         "f1": f1[:, -1],  # Of the positive class of two.

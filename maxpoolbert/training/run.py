@@ -59,22 +59,7 @@ def _run_main_process(plan: Plan, trainer: Any, started: float) -> TrainingResul
     """The other processes only share the training. Scores come from this one, whatever their number."""
     task, folder, given = plan.task, plan.folder, plan.request.given
     repository = _open_repository(plan) if given.get("push_to_hub") else None
-    model, results = fit(plan, trainer, repository) if trainer else (plan.model, {})
-
-    scoring = Scoring(task, model, given.get("per_device_eval_batch_size"), not plan.args.disable_tqdm)
-    try:
-        _score(plan, scoring)
-    finally:  # Trained weights are worth keeping even if scoring is interrupted.
-        if trainer:
-            caveats = [evaluation.caveat for evaluation in scoring.evaluations if evaluation.caveat]
-            with folder.new_model() as staged:
-                scoring.model = save_model(plan, model, staged, scores=scoring.scores, caveats=caveats)
-    if trainer and not user_schedules_saves(given):
-        folder.remove_checkpoints()
-    history = list(trainer.state.log_history) if trainer else []
-    if trainer and scoring.scores:
-        trainer.log(dict(scoring.scores))  # For --report_to.
-    results |= scoring.scores
+    scoring, results, history = fit_and_score(plan, trainer, repository)
     _write_results(plan, results)
 
     lines = [
@@ -100,6 +85,28 @@ def _run_main_process(plan: Plan, trainer: Any, started: float) -> TrainingResul
             f"Load it: AutoModelForSequenceClassification.from_pretrained({name}, trust_remote_code=True)",
         ]
     return TrainingResult(folder.path, results, "\n".join(lines))
+
+
+def fit_and_score(
+    plan: Plan, trainer: Any, repository: HubRepository | None = None, *, saves: bool = True
+) -> tuple[Scoring, dict[str, float], list[dict[str, float]]]:
+    """What a run shares with a cell of a comparison. Returns the answers, all scores, and Trainer's log."""
+    folder, given = plan.folder, plan.request.given
+    model, results = fit(plan, trainer, repository) if trainer else (plan.model, {})
+    scoring = Scoring(plan.task, model, given.get("per_device_eval_batch_size"), not plan.args.disable_tqdm)
+    try:
+        _score(plan, scoring)
+    finally:  # Trained weights are worth keeping even if scoring is interrupted.
+        if trainer and saves:
+            caveats = [evaluation.caveat for evaluation in scoring.evaluations if evaluation.caveat]
+            with folder.new_model() as staged:
+                scoring.model = save_model(plan, model, staged, scores=scoring.scores, caveats=caveats)
+    if trainer and not user_schedules_saves(given):
+        folder.remove_checkpoints()
+    history = list(trainer.state.log_history) if trainer else []
+    if trainer and scoring.scores:
+        trainer.log(dict(scoring.scores))  # For --report_to.
+    return scoring, results | scoring.scores, history
 
 
 def _score(plan: Plan, scoring: Scoring) -> None:

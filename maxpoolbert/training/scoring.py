@@ -51,12 +51,16 @@ class Scoring:
         scores |= {"samples": len(split), "runtime": round(time.monotonic() - start, 3)}
         self.scores |= {f"{prefix}_{name}{suffix}": value for name, value in scores.items()}
         self.evaluations.append(Evaluation(title, split, estimates, answers, caveat))
-        if _spread(answers) <= 1e-3 * _spread(split.labels) > 0:
+        if has_collapsed(split.labels, answers):
             self.warnings.append(
                 f"The model collapsed: it gives every {title.lower()} row the same answer. "
                 "Try another --seed, a lower --learning_rate or more steps."
             )
         return answers
+
+
+def has_collapsed(labels: np.ndarray, answers: np.ndarray) -> bool:
+    return _spread(answers) <= 1e-3 * _spread(labels) > 0
 
 
 def _spread(values: np.ndarray) -> float:

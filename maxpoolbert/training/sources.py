@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from maxpoolbert.data.columns import ColumnChoice
 from maxpoolbert.data.glue import HUB_DATASET, glue_name, load_glue
@@ -40,19 +41,31 @@ def load_task(
     options: Options, stages: set[str], tables: Mapping[str, TableSource] | None, *, seed: int, scored: dict | None
 ) -> Task:
     """`scored` is the stored config of a model that is only evaluated, whose labels and columns then apply."""
+    return cut_task(read_task(options, stages, tables, scored=scored), options, stages, seed=seed)
+
+
+def read_task(
+    options: Options, stages: set[str], tables: Mapping[str, TableSource] | None, *, scored: dict | None = None
+) -> Task:
+    """All the rows, as their sources have them. Nothing here depends on a seed."""
     if tables is None:
         name = glue_name(options.task_name or "")
-        task = load_glue(name, stages, data_dir=options.data_dir, hub_options=options.hub_options())
-    else:
-        task = _load_own(options, tables, scored or {})
-        task.hub_dataset = options.dataset_name
-        if tables.get("train") is SAMPLE_FILE:
-            task.notes.insert(0, "No data was given, so this is the bundled sample: model-written and model-labelled.")
-        if task.train and "validation" in stages and not task.validation:
-            task.train, held = cut_validation(task.train, task.problem, share=options.validation_share, seed=seed)
-            task.validation, task.validation_is_ours = {"": held} if held else {}, bool(held)
-            if not held:
-                task.notes.append("There are too few rows for a validation split, so the model is not scored.")
+        return load_glue(name, stages, data_dir=options.data_dir, hub_options=options.hub_options())
+    task = _load_own(options, tables, scored or {})
+    task.hub_dataset = options.dataset_name
+    if tables.get("train") is SAMPLE_FILE:
+        task.notes.insert(0, "No data was given, so this is the bundled sample: model-written and model-labelled.")
+    return task
+
+
+def cut_task(whole: Task, options: Options, stages: set[str], *, seed: int) -> Task:
+    """The rows that one run uses. `whole` stays as it is, so that many runs can share it."""
+    task = replace(whole, notes=list(whole.notes))
+    if task.train and "validation" in stages and not task.validation:
+        task.train, held = cut_validation(task.train, task.problem, share=options.validation_share, seed=seed)
+        task.validation, task.validation_is_ours = {"": held} if held else {}, bool(held)
+        if not held:
+            task.notes.append("There are too few rows for a validation split, so the model is not scored.")
     task.train = task.train and task.train.head(options.max_train_samples)
     task.validation = {suffix: split.head(options.max_eval_samples) for suffix, split in task.validation.items()}
     task.test = {suffix: split.head(options.max_predict_samples) for suffix, split in task.test.items()}

@@ -1,0 +1,1 @@
+"""Paired runs over a grid of tasks, heads and seeds, and a verdict on their differences."""

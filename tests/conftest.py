@@ -1,7 +1,7 @@
 import os
 
-# Set before torch and the Hub client load. Tests run side by side, and none may reach the real Hub.
-os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_XET": "1"}
+# Set before torch and the Hub client load. Tests run side by side, and none may reach the network.
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_XET": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 import pytest
 

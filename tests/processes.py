@@ -8,6 +8,8 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import forking
+
 ROOT = Path(__file__).parents[1]
 RUN_GLUE = ROOT / "run_glue.py"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local_addr", "127.0.0.1", "--nproc_per_node", "2"]
@@ -17,9 +19,18 @@ _ABSENT = [
 ]
 
 
-def python(*arguments, environment=None, check=True, **options):
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | (environment or {}), capture_output=True, text=True, **options)
+def python(*arguments, environment=None, check=True, fresh=None, **options):
+    """Runs Python to its end: by a fork where that comes to the same, or with `fresh` as a new interpreter.
+
+    Code given by `-c` is fresh unless told otherwise, because it often looks at what has been imported.
+    """
+    words, environment = [*map(str, arguments)], os.environ | (environment or {})
+    if fresh is None:
+        fresh = words[0].startswith("-") and words[0] != "-m"
+    if fresh or options.keys() - {"cwd", "timeout"} or not forking.can_fork(environment):
+        result = subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True, **options)
+    else:
+        result = forking.run(words, env=environment, **options)
     assert not check or result.returncode == 0, result.stderr[-4000:]
     return result
 
@@ -31,12 +42,13 @@ def flags(**values):
 def as_downloader(code, *, environment=None, **values):
     """Runs `code` with `values` as its globals and an empty cache. Returns its `result`, and its standard error."""
     script = [
-        f"import json, sys; sys.modules.update(dict.fromkeys({_ABSENT!r}))",
+        f"import json, sys; absent = {_ABSENT!r}",
+        "sys.modules.update(dict.fromkeys(absent + [name for name in sys.modules if name.split('.')[0] in absent]))",
         f"globals().update(json.loads({json.dumps(values, default=str)!r}))",
         textwrap.dedent(code),
         "print(json.dumps(result))",
     ]
     with tempfile.TemporaryDirectory() as home:
         caches = {"HF_HOME": home, "HF_MODULES_CACHE": f"{home}/modules", "HF_HUB_CACHE": f"{home}/hub"}
-        finished = python("-c", "\n".join(script), environment=(environment or {}) | caches, cwd=home)
+        finished = python("-c", "\n".join(script), environment=(environment or {}) | caches, cwd=home, fresh=False)
     return json.loads(finished.stdout.splitlines()[-1]), finished.stderr

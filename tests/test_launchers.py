@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -66,16 +68,12 @@ def test_one_and_two_processes_train_the_same_model_and_predict_every_row(glue_d
     assert len(second.splitlines()) == 1 + 13
 
 
-def test_a_launcher_does_not_limit_a_cpu_run_to_one_thread(backbone, reviews, tmp_path, monkeypatch):
+def test_a_launched_cpu_run_uses_every_core_and_can_load_batches_in_workers(backbone, reviews, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    settings = flags(model_name_or_path=backbone, train_file=reviews, output_dir=tmp_path, max_steps=1, use_cpu=True)
+    settings = flags(model_name_or_path=backbone, train_file=reviews, test_file=reviews, output_dir=tmp_path)
+    settings += flags(max_steps=1, use_cpu=True, dataloader_num_workers=2)
     log = python("-m", "accelerate.commands.launch", "--num_processes", 1, RUN_GLUE, *settings).stderr
     assert f"threads {min(psutil.cpu_count(logical=False), os.process_cpu_count())}," in log
-
-
-def test_worker_processes_can_load_batches(backbone, reviews, tmp_path):
-    settings = flags(model_name_or_path=backbone, train_file=reviews, test_file=reviews, output_dir=tmp_path)
-    python("-m", "maxpoolbert", "train", *settings, *flags(max_steps=1, dataloader_num_workers=2))
     with (tmp_path / "predictions.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert sum(row["prediction"] == row["label"] for row in rows) / 120 == results(tmp_path)["predict_accuracy"]
@@ -96,23 +94,27 @@ def test_a_killed_process_resumes_to_the_same_weights(backbone, reviews, tmp_pat
 
 
 SHARDED_STEP = """
-import sys, tiny, torch
+import sys
+tests, folder, rank = sys.argv[1:]
+sys.path.append(tests)
+import tiny, torch
 from torch.distributed.fsdp import fully_shard
-torch.distributed.init_process_group("gloo")
+torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=int(rank), world_size=2)
 mesh = torch.distributed.init_device_mesh("cpu", (2,))
 model = tiny.classifier()
 for module in [*model.backbone.encoder.layer, model]:
     fully_shard(module, mesh=mesh)
 model(**tiny.batch(model), labels=torch.tensor([0, 1, 2, 0])).loss.backward()
 gradients = {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
-torch.save(gradients, f"{sys.argv[1]}/{torch.distributed.get_rank()}.pt")
+torch.save(gradients, f"{folder}/{rank}.pt")
 torch.distributed.destroy_process_group()
 """
 
 
 def test_a_model_sharded_by_fsdp_has_the_plain_models_gradients(tmp_path, request):
-    (tmp_path / "step.py").write_text(SHARDED_STEP)
-    python(*TORCHRUN, tmp_path / "step.py", tmp_path, environment={"PYTHONPATH": str(request.path.parent)})
+    step = partial(python, "-c", SHARDED_STEP, request.path.parent, tmp_path, fresh=False, timeout=300)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(step, range(2)))
     model = tiny.classifier()
     model(**tiny.batch(model), labels=torch.tensor([0, 1, 2, 0])).loss.backward()
     assert_close(torch.load(tmp_path / "0.pt"), {name: value.grad for name, value in model.named_parameters()})

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import math
-import os
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import pytest
 import tiny
 import torch
 from loopback_hub import LoopbackHub
+from processes import python
 from safetensors.torch import load_file, save_file
 from transformers import pipeline
 
@@ -198,8 +198,7 @@ def test_a_hub_id_loads_without_a_prompt(model, tmp_path):
     code = "from maxpoolbert.inference.prediction import predict; print(predict('someone/model', ['good']))"
     with LoopbackHub() as hub:
         hub.add_repo("someone/model", model)
-        environment = os.environ | hub.environment | {"HF_HOME": str(tmp_path)}
-        printed = subprocess.check_output([sys.executable, "-c", code], env=environment, input="", text=True)
+        printed = python("-c", code, environment=hub.environment | {"HF_HOME": str(tmp_path)}, fresh=False).stdout
     assert printed.strip() == str(predict(model, ["good"]))
     assert not list(tmp_path.rglob("*.py"))
 

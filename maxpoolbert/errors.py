@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 # safetensors, tokenizers and torch report the system's errors as text alone, so these are told by their words.
 _NO_ROOM = re.compile(
-    r"No space left|[Qq]uota exceeded|File too large|[Nn]ot enough (disk )?space|PytorchStreamWriter|unexpected pos"
+    r"No space left|[Qq]uota exceeded|File too large|[Nn]ot enough (disk )?space"
+    r"|PytorchStreamWriter|unexpected pos|iostream error"  # All that torch.save says.
 )
 _READ_ONLY = re.compile(r"Permission denied|Read-only file system|Access is denied")
 _DAMAGED_WEIGHTS = re.compile(r"Error while deserializing header")

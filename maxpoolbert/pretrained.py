@@ -1,10 +1,11 @@
 """What training and prediction share when they open a checkpoint: its commit on the Hub, and its tokenizer."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 from transformers import AutoTokenizer
 
 from maxpoolbert.errors import UserError
@@ -41,8 +42,14 @@ def download_options(
         ) from error
 
 
-def read_tokenizer(name: str, fix: str, *, trust_remote_code: bool = False, **options: Any) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+def read_tokenizer(name: str, fix: str, *, config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
+    """`options` come from `download_options`."""
+    if not (Path(name).exists() or options.get("local_files_only")):
+        # transformers takes a failed download for a missing file, and would go on with its default settings.
+        for file in ("tokenizer_config.json", "tokenizer.json"):
+            with suppress(RemoteEntryNotFoundError):
+                hf_hub_download(name, file, **options)
+    tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust_remote_code, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers builds when the files are missing.
         raise UserError(f"{name} has no tokenizer files. {fix}")
     return tokenizer

@@ -5,9 +5,15 @@ import hashlib
 import json
 import re
 import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import pytest
 
 API = re.compile(r"/api/(?:models|(datasets))/([^/]+/[^/]+)(?:/([^/]+)(?:/([^/]+)(?:/(.*))?)?)?")
 FILES = re.compile(r"/(?:(datasets)/)?([^/]+/[^/]+?)(?:\.git)?/(resolve|info)/([^/]+)/(.+)")
@@ -18,6 +24,14 @@ class Refusal(Exception):
     def __init__(self, status, message, code="", headers=None, **body):
         headers = {"X-Error-Message": message, "X-Error-Code": code, **(headers or {})}
         self.reply = status, {"error": message, **body}, headers
+
+
+@dataclass
+class Fault:
+    request: str  # A pattern for "METHOD /path".
+    # A status; or "drop", to hang up in the middle of the request; or "mute", to act on it and then hang up.
+    answer: int | str
+    times: float = float("inf")
 
 
 def oid(path, data):
@@ -51,13 +65,19 @@ class Repo:
 class Handler(BaseHTTPRequestHandler):
     def answer(self):
         hub = self.server.hub
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault, length = hub.fault_for(self.command, self.path), int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length // 2 if fault == "drop" else length)
+        if fault == "drop":
+            return
         try:
+            if isinstance(fault, int):
+                raise Refusal(fault, "A fault that the test asked for")
             with hub.lock:
-                hub.requests.append((self.command, self.path))
                 status, content, headers = hub.route(self.command, self.path, self.headers, body)
         except Refusal as refusal:
             status, content, headers = refusal.reply
+        if fault == "mute":
+            return
         if not isinstance(content, bytes):
             content, headers = json.dumps(content).encode(), {"Content-Type": "application/json", **headers}
         self.send_response(status)
@@ -78,7 +98,7 @@ class LoopbackHub:
 
     def __init__(self):
         self.repos, self.blobs, self.requests = {}, {}, []
-        self.fail_commits_with = None
+        self.faults = []
         self.lock = threading.Lock()
 
     def __enter__(self):
@@ -89,7 +109,7 @@ class LoopbackHub:
         proxy = {"http_proxy": self.url, "https_proxy": self.url, "no_proxy": "127.0.0.1,localhost"}
         self.environment = proxy | {name.upper(): value for name, value in proxy.items()}
         self.environment |= {"HF_ENDPOINT": self.url, "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        self.environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+        self.environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         self.environment |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE"], "0")
         threading.Thread(target=self.server.serve_forever, args=(0.05,), daemon=True).start()
         return self
@@ -97,6 +117,45 @@ class LoopbackHub:
     def __exit__(self, *exception):
         self.server.shutdown()
         self.server.server_close()
+
+    @contextmanager
+    def in_this_process(self, home):
+        """Points libraries that have already read their environment here, with empty caches and no pause in a retry."""
+        import datasets
+        import huggingface_hub
+        import transformers
+
+        client = {"ENDPOINT": self.url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}
+        client |= {"HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}"}
+        client |= {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN_PATH": str(home / "token")}
+        data = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": False, "HF_UPDATE_DOWNLOAD_COUNTS": False}
+        data |= {"HUB_DATASETS_URL": self.url + "/datasets/{repo_id}/resolve/{revision}/{path}"}
+        data |= {"HF_DATASETS_CACHE": home / "datasets", "DOWNLOADED_DATASETS_PATH": home / "downloads"}
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (self.environment | {"HF_TOKEN": ""}).items():
+                patch.setenv(name, value)
+            for module, values in ((huggingface_hub.constants, client), (datasets.config, data)):
+                for name, value in values.items():
+                    patch.setattr(module, name, value)
+            patch.setattr(huggingface_hub.hf_api.api, "endpoint", self.url)
+            patch.setattr(transformers.utils.hub, "_hf_api", None)
+            impatient = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+            for module in ("huggingface_hub.utils._http", "huggingface_hub.file_download", "maxpoolbert.training.hub"):
+                patch.setattr(f"{module}.time", impatient)
+            huggingface_hub.close_session()  # A session reads the proxy when it opens.
+            try:
+                yield self
+            finally:
+                huggingface_hub.close_session()
+
+    def fault_for(self, method, target):
+        with self.lock:
+            self.requests.append((method, target))
+            for fault in self.faults:
+                if fault.times and re.search(fault.request, f"{method} {target}"):
+                    fault.times -= 1
+                    return fault.answer
+        return None
 
     def add_repo(self, repo_id, folder, repo_type="model", private=False):
         repo = self.repos[repo_id] = Repo(repo_id, repo_type, private)
@@ -211,8 +270,6 @@ class LoopbackHub:
         raise Refusal(404, "No such endpoint")
 
     def apply(self, files, body):
-        if self.fail_commits_with:
-            raise Refusal(self.fail_commits_with, "The commit failed")
         for line in body.splitlines():
             match json.loads(line):
                 case {"key": "file", "value": {"path": path, "content": content}}:

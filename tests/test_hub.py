@@ -8,17 +8,18 @@ import pytest
 import torch
 import toy_data
 from huggingface_hub import ModelCard
-from loopback_hub import LoopbackHub
+from loopback_hub import Fault, LoopbackHub
 from processes import RUN_GLUE, as_downloader, flags, python
 
-from maxpoolbert import MaxPoolBertForSequenceClassification
+from maxpoolbert import MaxPoolBertForSequenceClassification, UserError, load_adapter
+from maxpoolbert.cli import main
 
 IDS = [[2, 5, 14, 9, 3]]
 
 
 @pytest.fixture
-def hub():
-    with LoopbackHub() as server:
+def hub(tmp_path):
+    with LoopbackHub() as server, server.in_this_process(tmp_path / "home"):
         yield server
 
 
@@ -29,9 +30,9 @@ def environment(hub, tmp_path):
 
 @pytest.fixture
 def run_glue(environment, backbone, tmp_path):
-    def run(check=True, **values):
+    def run(**values):
         settings = {"model_name_or_path": backbone, "output_dir": tmp_path / "out", "max_steps": 4} | values
-        return python(RUN_GLUE, *flags(**settings), environment=environment, check=check)
+        return python(RUN_GLUE, *flags(**settings), environment=environment)
 
     return run
 
@@ -40,17 +41,9 @@ def local_logits(folder):
     return MaxPoolBertForSequenceClassification.from_pretrained(folder)(torch.tensor(IDS)).logits[0].tolist()
 
 
-def assert_one_line(finished, message):
-    assert finished.returncode == 1
-    assert "Traceback" not in finished.stderr
-    assert re.search(f"^error: .*{message}", finished.stderr.splitlines()[-1]), finished.stderr
-
-
-def test_every_pushed_revision_loads_and_none_holds_data_or_the_token(
-    hub, run_glue, environment, reviews, backbone, tmp_path
-):
+def test_every_pushed_revision_loads_and_none_holds_data_or_the_token(hub, train, reviews, backbone, tmp_path):
     pushing = {"push_to_hub": True, "hub_token": hub.token, "hub_strategy": "checkpoint", "save_steps": 3}
-    run_glue(train_file=reviews, test_file=reviews, use_lora=True, **pushing)
+    train(reviews, test=reviews, use_lora=True, **pushing)
     repository = hub.repos["someone/out"]
     assert repository.private
     secrets = [hub.token, *(row["text"] for row in toy_data.reviews(120))]
@@ -60,8 +53,7 @@ def test_every_pushed_revision_loads_and_none_holds_data_or_the_token(
     assert {"adapter/adapter_model.safetensors", "last-checkpoint/optimizer.pt"} <= final.keys()
     assert not {"report.html", "predictions.csv", "adapter_config.json"} & final.keys()
     card = final["README.md"].decode()
-    with_paths = [name for name, data in final.items() if str(tmp_path.parent).encode() in data]
-    assert set(with_paths) <= {"last-checkpoint/training_args.bin"}
+    assert not [name for name, data in final.items() if str(tmp_path.parent).encode() in data]
 
     revisions = [sha for sha, files in repository.snapshots.items() if "model.safetensors" in files]
     assert len(revisions) >= 3
@@ -81,11 +73,9 @@ def test_every_pushed_revision_loads_and_none_holds_data_or_the_token(
     assert result[0] == "someone/out"
     assert result[1][-1] == local_logits(tmp_path / "out")
 
-    code = "import torch, maxpoolbert; torch.manual_seed(5)\n"
-    code += f"model = maxpoolbert.load_adapter('someone/out', backbone={str(backbone)!r})\n"
-    code += f"print(*model(torch.tensor({IDS})).logits[0].tolist())"
-    logits = python("-c", code, environment=environment | {"HF_TOKEN": hub.token}).stdout.split()
-    assert list(map(float, logits)) == pytest.approx(result[1][-1], abs=1e-3)
+    torch.manual_seed(5)
+    adapted = load_adapter("someone/out", backbone=str(backbone), token=hub.token)
+    assert adapted(torch.tensor(IDS)).logits[0].tolist() == pytest.approx(result[1][-1], abs=1e-3)
 
 
 def test_glue_and_backbone_come_from_the_hub_and_the_card_says_so(hub, run_glue, backbone, tmp_path):
@@ -129,20 +119,21 @@ def test_glue_and_backbone_come_from_the_hub_and_the_card_says_so(hub, run_glue,
     assert sum(line.endswith("neutral") for line in answers) > 0.8 * len(answers)
 
 
-def test_a_hub_dataset_trains_with_its_class_names(hub, run_glue, tmp_path):
+def test_a_hub_dataset_trains_with_its_class_names(hub, train, tmp_path, capsys):
     rows = datasets.Dataset.from_list(toy_data.reviews(60)).class_encode_column("label")
     rows.to_parquet(tmp_path / "data/train.parquet")
     hub.add_repo("someone/reviews", tmp_path / "data", repo_type="dataset")
-    assert "2 classes (negative, positive)" in run_glue(dataset_name="someone/reviews").stderr
+    train(dataset_name="someone/reviews")
+    assert "2 classes (negative, positive)" in capsys.readouterr().err
 
 
-def test_a_failed_push_keeps_the_model_and_its_command_pushes_again(hub, run_glue, environment, reviews, tmp_path):
-    environment["HF_TOKEN"] = hub.token
-    hub.fail_commits_with = 500
-    finished = run_glue(train_file=reviews, push_to_hub=True, check=False)
-    assert_one_line(finished, "The model is safe in")
-    hub.fail_commits_with = None
-    python("-m", *shlex.split(finished.stderr.rpartition("Push it again with: ")[2]), environment=environment)
+def test_a_failed_push_keeps_the_model_and_its_command_pushes_again(hub, train, reviews, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    hub.faults = [Fault("POST .*/commit/", 500)]
+    with pytest.raises(UserError, match="The model is safe in") as raised:
+        train(reviews, push_to_hub=True)
+    hub.faults = []
+    assert main(shlex.split(str(raised.value).rpartition("Push it again with: maxpoolbert")[2])) == 0
     assert hub.repos["someone/out"].private
     pushed = hub.repos["someone/out"].commits[-1]["model.safetensors"]
     assert pushed == (tmp_path / "out/model.safetensors").read_bytes()
@@ -151,16 +142,14 @@ def test_a_failed_push_keeps_the_model_and_its_command_pushes_again(hub, run_glu
 @pytest.mark.parametrize(
     ("token", "message"), [(None, "needs a Hub token"), ("read_token", "may write"), ("token", "exists and is public")]
 )
-def test_a_push_that_cannot_work_is_refused_before_training(token, message, hub, run_glue, reviews, backbone):
+def test_a_push_that_cannot_work_is_refused_before_training(token, message, hub, train, reviews, backbone, capsys):
     hub.add_repo("someone/out", backbone)
-    login = {"hub_token": getattr(hub, token)} if token else {}
-    finished = run_glue(train_file=reviews, push_to_hub=True, check=False, **login)
-    assert_one_line(finished, message)
-    assert "Settings:" not in finished.stderr
+    with pytest.raises(UserError, match=message):
+        train(reviews, push_to_hub=True, hub_token=token and getattr(hub, token))
+    assert "Settings:" not in capsys.readouterr().err
 
 
-def test_nothing_is_pushed_after_a_nan(hub, run_glue, reviews):
-    pushing = {"push_to_hub": True, "hub_token": hub.token, "save_steps": 2}
-    finished = run_glue(train_file=reviews, recipe="standard", learning_rate=1e30, check=False, **pushing)
-    assert_one_line(finished, "diverged")
+def test_nothing_is_pushed_after_a_nan(hub, train, reviews):
+    with pytest.raises(UserError, match="diverged"):
+        train(reviews, recipe="standard", learning_rate=1e30, push_to_hub=True, hub_token=hub.token, save_steps=2)
     assert hub.repos["someone/out"].commits == []

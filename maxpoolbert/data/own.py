@@ -173,9 +173,10 @@ def _class_names(labels: LabelFormat, train: _Unencoded, cells: list[Cell], colu
 def _check_training_rows(task: Task, train: Split) -> None:
     labels = train.labels
     assert labels is not None
-    if task.problem is Problem.REGRESSION and not np.ptp(labels):
+    if not np.ptp(labels, axis=0).any():
         raise UserError(
-            f"Every row of {train.source} has the same {task.label_column!r}, so there is nothing to learn."
+            f"Every row of {train.source} has the same {task.label_column!r}, so there is nothing to learn. "
+            "Add rows with other labels, or check --label_column."
         )
     conflicts = [group for group in copies(train) if len(group) > 1 and (labels[group] != labels[group[0]]).any()]
     if conflicts:

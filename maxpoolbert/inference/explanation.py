@@ -16,7 +16,7 @@ from maxpoolbert.inference.loading import ModelSource, load_classifier
 from maxpoolbert.inference.occlusion import deletion_effects
 from maxpoolbert.problems import Problem, decide, probabilities
 from maxpoolbert.tables import MAX_CELL_CHARACTERS
-from maxpoolbert.tables.table import folded
+from maxpoolbert.tables.table import folded, well_formed
 from maxpoolbert.tokens import Texts, TokenRow, clean_text, tokenize
 
 # Spaces separate words, except in Chinese and Japanese, where each character counts as one.
@@ -67,7 +67,7 @@ class Explainer:
         self.classifier = load_classifier(model)
 
     def explain(self, text: str, text_pair: str | None = None, *, label: str | None = None) -> Explanation:
-        classifier, texts = self.classifier, (text,) if text_pair is None else (text, text_pair)
+        classifier, texts = self.classifier, tuple(well_formed(part) for part in (text, text_pair) if part is not None)
         classifier.check_text_count(len(texts))
         if not any(map(str.strip, texts)):
             raise UserError("The text is empty, so there is nothing to explain.")

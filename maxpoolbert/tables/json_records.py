@@ -10,7 +10,6 @@ from maxpoolbert.tables.decoding import TextFile
 from maxpoolbert.tables.table import Table, record_table
 
 MAX_JSON_KEYS = 16_384
-SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_json(file: TextFile, suffix: str) -> Table:
@@ -28,15 +27,12 @@ def read_json(file: TextFile, suffix: str) -> Table:
 
 def _parse(name: str, text: str, line: int) -> Any:
     try:
-        value = json.loads(text)
-        if SURROGATE_ESCAPE.search(text):  # Half an emoji, left by a cut text, cannot be tokenized or written.
-            value = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)))
+        return json.loads(text)
     except json.JSONDecodeError as error:
         where = f"line {line + error.lineno - 1}, column {error.colno}"
         raise UserError(f"{name}, {where}: not valid JSON ({error.msg}). Fix it, or export it again.") from None
     except ValueError, RecursionError:
         raise UserError(f"{name}, line {line}: the JSON is nested too deeply or has too long a number.") from None
-    return value
 
 
 def _json_lines(file: TextFile) -> Iterator[tuple[int, Any]]:

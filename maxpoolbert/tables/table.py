@@ -3,6 +3,7 @@
 import datetime
 import json
 import numbers
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from maxpoolbert.errors import UserError
 
 MAX_CELL_CHARACTERS = 1_000_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 type Cell = str | list[str]
 
@@ -56,11 +58,16 @@ def cell_too_long(name: str, line: int) -> UserError:
     return UserError(f"{name}, line {line}: a cell has more than {MAX_CELL_CHARACTERS:,} characters. Shorten it.")
 
 
+def well_formed(text: str) -> str:
+    """Half an emoji, left by a cut text or an undecodable argument, cannot be tokenized or written."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def as_text(value: Any) -> str:
     """A typed value as a CSV file would hold it, so that every format gives the same cells."""
     match value:
         case str():
-            return unicodedata.normalize("NFC", value)  # macOS stores an accent as a separate character.
+            return unicodedata.normalize("NFC", well_formed(value))  # macOS stores an accent as its own character.
         case None:
             return ""
         case bool():
@@ -72,7 +79,7 @@ def as_text(value: Any) -> str:
         case bytes():
             return value.decode(errors="replace")
         case dict() | list() | tuple():
-            return json.dumps(value, ensure_ascii=False, default=str)
+            return well_formed(json.dumps(value, ensure_ascii=False, default=str))
     return str(value)
 
 

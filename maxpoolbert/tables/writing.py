@@ -84,8 +84,14 @@ def _flat(cell: Cell | float) -> str | float:
 
 
 def _inert(cell: str | float) -> str | float:
-    """Puts an apostrophe before a text that a spreadsheet would run as a formula."""
-    if isinstance(cell, str) and FORMULA_START.match(cell) and not PLAIN_NUMBER_OR_SIGN.fullmatch(cell.strip(" ")):
+    """Puts an apostrophe before a text that a spreadsheet would run as a formula, and replaces NUL.
+
+    With a NUL byte, many programs take the file for binary, and our own reader refuses it.
+    """
+    if not isinstance(cell, str):
+        return cell
+    cell = cell.replace("\0", "\ufffd")
+    if FORMULA_START.match(cell) and not PLAIN_NUMBER_OR_SIGN.fullmatch(cell.strip(" ")):
         return "'" + cell
     return cell
 

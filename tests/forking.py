@@ -3,6 +3,7 @@
 The server imports nothing of ours or of Hugging Face's, so those load as in any new process, with its environment.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -12,13 +13,13 @@ import tempfile
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "sklearn.metrics", "pandas"])
-_READ_AT_START = ("PYTHON", "OMP_", "MKL_", "CUDA_", "TORCH_", "LD_", "LANG", "LC_", "HOME", "TMPDIR")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "sklearn.metrics", "pandas", "matplotlib"])
+_READ_AT_START = ("PYTHON", "OMP_", "MKL_", "CUDA_", "TORCH_", "LD_", "LANG", "LC_", "HOME", "TMPDIR", "MPL")
 _SERVER_ENVIRONMENT = dict(os.environ)
 
 
 def can_fork(environment):
-    """False if a variable has changed that Python or torch has already read."""
+    """False if a variable has changed that Python or a library in the server has already read."""
     changed = {*environment.items()} ^ {*_SERVER_ENVIRONMENT.items()}
     return not any(name.startswith(_READ_AT_START) for name, _ in changed)
 
@@ -38,6 +39,7 @@ def run(arguments, *, env, cwd=None, timeout=None):
 
 
 def _become(arguments, environment, folder, *streams):
+    gc.freeze()  # A collection would visit, and so copy, all of the server's memory.
     for descriptor, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.clear()

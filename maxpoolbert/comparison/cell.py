@@ -8,7 +8,7 @@ import shutil
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -128,9 +128,8 @@ def _predictions(task: Task, evaluation: Evaluation) -> Predictions:
 
 def _environment(plan: Plan) -> dict[str, Any]:
     device = plan.args.device
-    hardware = platform.machine() if device.type == "cpu" else device.type
-    with suppress(KeyError):
-        hardware = torch.cpu.get_capabilities()["cpu_name"] if device.type == "cpu" else hardware
+    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    hardware = cpu if device.type == "cpu" else device.type
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,
         "precision": {"no": "float32"}.get(plan.args.mixed_precision, plan.args.mixed_precision),

@@ -15,11 +15,13 @@ _SCORING_COST = 1 / 3  # Of a row's training cost, because there is no backward 
 def estimate_seconds(plan: Plan, trainer: Trainer, paces: dict[str, float]) -> float:
     """`paces` holds the seconds for a row of the runs seen so far. Heads cost about the same, so they share one."""
     args, options, rows = plan.args, plan.request.options, len(plan.train_rows)
-    kind = repr(
-        [plan.task.name, options.model_name_or_path, options.use_lora, plan.tokenizer.model_max_length, args.bf16]
-    )
+    length = plan.tokenizer.model_max_length
+    kind = repr([plan.task.name, options.model_name_or_path, options.use_lora, length, args.bf16])
     if kind not in paces:
-        paces[kind] = _seconds_a_row(plan, trainer)
+        try:
+            paces[kind] = _seconds_a_row(plan, trainer)
+        except RuntimeError, MemoryError:  # A batch that does not fit fails its own runs, and not the whole grid.
+            return _SETUP_SECONDS
     batch = min(rows, args.train_batch_size * args.gradient_accumulation_steps)
     trained = args.max_steps * batch if args.max_steps > 0 else args.num_train_epochs * rows
     scored = sum(map(len, [*plan.task.validation.values(), *plan.task.test.values()]))

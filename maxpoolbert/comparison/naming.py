@@ -5,7 +5,8 @@ from typing import Any
 
 from maxpoolbert.comparison.records import TaskRecord, Variant
 
-_SHORT = {"model_name_or_path": "backbone", "num_pooled_layers": "k", "num_pooling_heads": "attention heads"}
+_PHRASES = {"model_name_or_path": "backbone {}", "use_lora": "LoRA", "train_size": "{} rows"}
+_PHRASES |= {"num_pooled_layers": "k={}", "num_pooling_heads": "attention heads {}"}
 # Settings that a variant has only if they apply to its head, or to LoRA.
 CONDITIONAL = ("num_pooled_layers", "num_pooling_heads", "lora_rank", "lora_alpha", "lora_dropout")
 
@@ -35,11 +36,14 @@ def shared_settings(variants: Sequence[Variant]) -> list[str]:
 
 def _phrases(variant: Variant, names: Iterable[str], others: Sequence[Variant]) -> list[str]:
     phrases = []
-    for name in filter(variant.settings.__contains__, names):
-        value: Any = variant.settings[name]
+    for name in names:
+        value: Any = variant.settings.get(name, "all" if name == "train_size" else None)
+        if value is None:
+            continue
         if len({other.versions.get(name) for other in others if other.settings.get(name) == value}) > 1:
             value = f"{value}@{variant.versions[name].rpartition('@')[2][:7]}"
-        phrases.append("LoRA" if name == "use_lora" else f"{_SHORT.get(name, name)} {value}")
+        phrase = _PHRASES[name].format(value) if name in _PHRASES else f"{name} {value}"
+        phrases.append(phrase.replace("/class rows", " rows a class"))
     return phrases
 
 

@@ -86,6 +86,8 @@ def compare(
         cell.prepare()
     say(f"Variants: {'; '.join(names.values())}\nSeeds: {', '.join(map(str, chosen_seeds))}")
     say(f"Runs: {len(cells):,}, of which {len(cells) - len(missing):,} have finished and {len(missing):,} are to do.")
+    if any(variant.settings.get("train_sampling_strategy") == "group_by_length" for variant, _ in variants):
+        say("group_by_length shares dropout's random numbers, so a seed's heads differ in batch order.")
     if keep_models and len(missing) < len(cells):
         say("Finished runs are not trained again, so --keep_models applies to the others alone.")
 

@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, Protocol
 
 from maxpoolbert.allocator import keep_freed_memory
 from maxpoolbert.errors import UserError
+from maxpoolbert.training.sharing import share_work_between_runs
 
 
 class WorkerDied(UserError):
@@ -115,6 +116,7 @@ def serve() -> None:
     """A worker's main function."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and must not take this for a failure.
     keep_freed_memory()
+    share_work_between_runs()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

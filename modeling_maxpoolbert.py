@@ -18,7 +18,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceCl
 
 try:  # The Hub's loader needs the first form, and an install the second.
     from .configuration_maxpoolbert import HEADS, MaxPoolBertConfig
-    from .kernels_maxpoolbert import fast_kernels
+    from .kernels_maxpoolbert import fast_kernels, maximum
     from .loading_maxpoolbert import (
         HUB_OPTIONS,
         Source,
@@ -32,7 +32,7 @@ try:  # The Hub's loader needs the first form, and an install the second.
     from .windows_maxpoolbert import Windows, is_tracing, windows_for
 except ImportError:
     from configuration_maxpoolbert import HEADS, MaxPoolBertConfig
-    from kernels_maxpoolbert import fast_kernels
+    from kernels_maxpoolbert import fast_kernels, maximum
     from loading_maxpoolbert import (
         HUB_OPTIONS,
         Source,
@@ -64,6 +64,7 @@ class MaxPoolBertModelOutput(BaseModelOutputWithPooling):
 @dataclass
 class MaxPoolBertClassifierOutput(SequenceClassifierOutput):
     pooling_weights: Tensor | None = None  # [B, A, L]
+    token_states: Tensor | None = None  # [B, L, H], after pooling over layers
 
 
 class MaxPoolBertHead(nn.Module):
@@ -127,6 +128,7 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
     accepts_loss_kwargs = False  # Otherwise Trainer leaves the division for gradient accumulation to the model.
     is_classifier = True
     is_fine_tuned = False  # Whether `from_backbone` found a whole trained head to keep.
+    known_states: Any = None  # A training run may set it, to look up what its frozen layers give for a batch.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -222,20 +224,23 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
         attention_mask: Tensor | None,
         output_attentions: bool | None,
         output_hidden_states: bool | None,
+        every_token: bool,
     ) -> tuple[Tensor, Windows, dict[str, Any]]:
         """The states that the head reads [N, W, H], their windows, and the backbone's outputs that were asked for."""
         config, head = self.config, HEADS[self.config.head]
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        inputs, windows = self._split(inputs, attention_mask)
+        inputs, windows = self.split_into_windows(inputs, attention_mask)
 
         packable = "input_ids" in inputs and not output_attentions and not is_tracing()
         parts = packable_layers(self.backbone) if packable else None
         outputs: dict[str, Any] = {}
+        known = None
         if parts:
-            first_only = head.tokens in ("first", "dense") and self.is_classifier and not output_hidden_states
+            first_only = head.tokens in ("first", "dense") and not every_token and not output_hidden_states
             batch = PackedBatch(windows.mask, config.backbone_config.num_attention_heads, first_only)
-            layers, depth, unpack = batch.run(self.backbone, parts, inputs), len(parts), batch.unpack
+            known = self.known_states(inputs, windows.mask) if self.known_states and not output_hidden_states else None
+            layers, depth, unpack = batch.run(self.backbone, parts, inputs, known), len(parts), batch.unpack
         else:
             # A recomputation for gradient checkpointing would run outside the context, so it serves inference alone.
             infers = not torch.is_grad_enabled() and not is_tracing()
@@ -253,9 +258,10 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
             outputs["attentions"] = stock.attentions
 
         count = 1 if head.layers == "last" else config.num_pooled_layers
-        combine = torch.maximum if head.layers == "max" else torch.add
+        combine = torch.add if head.layers != "max" else maximum if parts else torch.maximum
         pooled: Any = None
-        for index, states in enumerate(layers):  # Index 0 is the embedding output, which is never pooled.
+        # Index 0 is the embedding output, which is never pooled.
+        for index, states in enumerate(layers, known[0] if known else 0):
             if output_hidden_states:
                 outputs["hidden_states"] = (*outputs.get("hidden_states", ()), windows.join(unpack(states)))
             if index > depth - count:
@@ -265,7 +271,9 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
             outputs["last_hidden_state"] = windows.join(unpack(states))
         return unpack(pooled / count if head.layers == "mean" else pooled), windows, outputs
 
-    def _split(self, inputs: dict[str, Any], attention_mask: Tensor | None) -> tuple[dict[str, Tensor], Windows]:
+    def split_into_windows(
+        self, inputs: dict[str, Any], attention_mask: Tensor | None
+    ) -> tuple[dict[str, Tensor], Windows]:
         inputs = {name: values for name, values in inputs.items() if values is not None}
         if ("input_ids" in inputs) == ("inputs_embeds" in inputs):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
@@ -302,7 +310,9 @@ class MaxPoolBertModel(MaxPoolBertPreTrainedModel):
     ) -> MaxPoolBertModelOutput | tuple[Any, ...]:
         inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
         inputs |= {"token_type_ids": token_type_ids, "position_ids": position_ids}
-        states, windows, outputs = self._encode(inputs, attention_mask, output_attentions, output_hidden_states)
+        states, windows, outputs = self._encode(
+            inputs, attention_mask, output_attentions, output_hidden_states, every_token=True
+        )
         sentence, _, weights = self.classifier(states, windows)
         weights = weights if output_pooling_weights else None
         output = MaxPoolBertModelOutput(pooler_output=sentence, pooling_weights=weights, **outputs)
@@ -324,11 +334,15 @@ class MaxPoolBertForSequenceClassification(MaxPoolBertPreTrainedModel):
         output_hidden_states: bool | None = None,
         output_pooling_weights: bool = False,
         return_dict: bool | None = None,
+        output_token_states: bool = False,
         **kwargs: Any,
     ) -> MaxPoolBertClassifierOutput | tuple[Any, ...]:
         inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
         inputs |= {"token_type_ids": token_type_ids, "position_ids": position_ids}
-        states, windows, outputs = self._encode(inputs, attention_mask, output_attentions, output_hidden_states)
+        states, windows, outputs = self._encode(
+            inputs, attention_mask, output_attentions, output_hidden_states, every_token=output_token_states
+        )
+        outputs["token_states"] = windows.join(states) if output_token_states else None
         _, logits, weights = self.classifier(states, windows)
         logits = self.rescale(logits.float())
         loss: Any = None if labels is None else self.compute_loss(logits, labels.to(logits.device))

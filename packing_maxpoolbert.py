@@ -199,10 +199,16 @@ class PackedBatch:
             return states[:, None]
         return (self.padded.spread(states) if self.padded else states).view(*self.shape, -1)
 
-    def run(self, backbone: Any, layers: list[tuple[nn.Module, _Layer]], inputs: dict[str, Tensor]) -> Iterator[Tensor]:
-        """Yields the embedding output and then each layer's output, keeping none of them."""
-        states = self._embed(backbone, inputs)
-        for index, (module, parts) in enumerate(layers):
+    def run(
+        self, backbone: Any, layers: list[tuple[nn.Module, _Layer]], inputs: dict[str, Tensor], known: Any = None
+    ) -> Iterator[Tensor]:
+        """Yields the embedding output and then each layer's output, keeping none of them.
+
+        `known` is a number of layers and their output for the real tokens. It is then the first thing yielded.
+        """
+        done, states = known or (0, self._embed(backbone, inputs))
+        states = functional.pad(states, (0, 0, 0, self.spare)) if known else states
+        for index, (module, parts) in enumerate(layers[done:], done):
             yield states[self.first_tokens] if self.first_only else states
             checkpoints = module.training and getattr(module, "gradient_checkpointing", False)
             step: Callable[..., Tensor] = self._layer
@@ -279,9 +285,9 @@ class PackedBatch:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
-    if not rate or query.device.type != "cpu":
+    # On a CPU, torch's attention has slow dropout masks, and a bf16 backward that takes up to five times as long.
+    if not (query.is_cpu and (rate or (query.requires_grad and query.dtype != torch.float32))):
         return functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=rate)
-    # With dropout, torch's CPU attention falls back to float32 and to its slow masks.
     scores = (query * query.shape[-1] ** -0.5) @ key.transpose(-1, -2)
     if mask is not None:
         scores = scores.add_(mask.to(scores.dtype).log())

@@ -26,6 +26,7 @@ from maxpoolbert.forward import best_device
 from maxpoolbert.tokens import TokenRow, tokenize
 from maxpoolbert.training.arguments import has_native_bf16, training_arguments
 from maxpoolbert.training.lora import add_lora
+from maxpoolbert.training.trained_rows import train_only_seen_tokens
 from maxpoolbert.training.trainer import Collator, make_trainer, with_labels
 
 _WARM_UP_STEPS = 2
@@ -58,11 +59,10 @@ def _train(
     with tempfile.TemporaryDirectory() as folder:
         if name in ("ours, float32", "ours"):
             keep_freed_memory()
-            # It gets every row first, so that it trains as many embedding rows as a whole run would.
-            trainer = make_trainer(
-                model, training_arguments(folder, {}, flags), workload.task, Collator(tokenizer), rows, None
-            )
-            trainer.train_dataset = [rows[index] for index in order]
+            arguments, ordered = training_arguments(folder, {}, flags), [rows[index] for index in order]
+            trainer = make_trainer(model, arguments, workload.task, Collator(tokenizer), ordered, None)
+            # By every row, so that it trains as many embedding rows as a whole run would.
+            train_only_seen_tokens(trainer, (row["input_ids"] for row in rows))
         else:
             plain = [{key: values.tolist() for key, values in rows[index].items()} for index in order]
             trainer = Trainer(model, TrainingArguments(folder, **flags), DataCollatorWithPadding(tokenizer), plain)

@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from maxpoolbert.inference.exporting import export as export
     from maxpoolbert.inference.prediction import predict as predict
     from maxpoolbert.inference.prediction import predict_to_file as predict_to_file
+    from maxpoolbert.refreshing import refresh as refresh
     from maxpoolbert.training.hub import push as push
     from maxpoolbert.training.lora import load_adapter as load_adapter
+    from maxpoolbert.training.own_trainer import recipe_trainer as recipe_trainer
     from maxpoolbert.training.run import train as train
     from modeling_maxpoolbert import MaxPoolBertForSequenceClassification as MaxPoolBertForSequenceClassification
     from modeling_maxpoolbert import MaxPoolBertModel as MaxPoolBertModel
@@ -26,6 +28,8 @@ _MODULES = {
     "UserError": "maxpoolbert.errors",
     "train": "maxpoolbert.training.run",
     "compare": "maxpoolbert.comparison.run",
+    "recipe_trainer": "maxpoolbert.training.own_trainer",
+    "refresh": "maxpoolbert.refreshing",
     "load_adapter": "maxpoolbert.training.lora",
     "push": "maxpoolbert.training.hub",
     "predict": "maxpoolbert.inference.prediction",

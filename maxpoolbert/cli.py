@@ -103,6 +103,17 @@ def _push(argv: Sequence[str], program: str) -> None:
     print(push(**vars(flags)))
 
 
+def _refresh(argv: Sequence[str], program: str) -> None:
+    """Give a checkpoint the installed model code, if its logits hold."""
+    parser = Parser(prog=program, description=_refresh.__doc__)
+    parser.add_argument("model", help="A checkpoint's folder.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Let the check run the folder's own code.")
+    flags = parser.parse_args(argv)
+    from maxpoolbert.refreshing import refresh
+
+    print(printable(refresh(**vars(flags))))
+
+
 _COMMANDS = {
     "train": _train,
     "compare": _compare,
@@ -110,6 +121,7 @@ _COMMANDS = {
     "explain": _explain,
     "export": _export,
     "push": _push,
+    "refresh": _refresh,
 }
 
 

@@ -13,7 +13,7 @@ from transformers import Trainer, TrainingArguments
 
 import maxpoolbert
 from maxpoolbert import MaxPoolBertForSequenceClassification, UserError
-from maxpoolbert.training import trainer as trainer_module
+from maxpoolbert.training import fitting
 from maxpoolbert.training.arguments import has_native_bf16, training_arguments
 from maxpoolbert.training.callbacks import TimedCheckpoints
 from maxpoolbert.training.folder import OutputFolder
@@ -83,7 +83,7 @@ def test_accumulation_gives_the_gradient_of_the_whole_batch(tmp_path):
 def test_training_only_seen_embedding_rows_gives_the_dense_model(train, reviews, backbone, tmp_path, monkeypatch):
     flags = {"recipe": "standard", "learning_rate": 1e-3, "adam_epsilon": 1e-4}
     sparse = weights(train(reviews, output_dir=tmp_path / "sparse", **flags).output_dir)
-    monkeypatch.setattr(trainer_module, "train_only_seen_tokens", lambda *_: None)
+    monkeypatch.setattr(fitting, "train_only_seen_tokens", lambda *_: None)
     assert_close(sparse, weights(train(reviews, **flags).output_dir))
     name = "embeddings.word_embeddings.weight"
     moved = (sparse[f"backbone.{name}"] != weights(backbone)[name]).any(1)

@@ -25,15 +25,17 @@ def user_schedules_saves(given: dict[str, Any]) -> bool:
     return any(given.get(flag) for flag in _SAVE_FLAGS)
 
 
-def training_arguments(output_dir: str, recipe: dict[str, Any], given: dict[str, Any]) -> TrainingArguments:
+def hardware_arguments(given: dict[str, Any]) -> dict[str, Any]:
     launched_on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
     # accelerate joins CPU processes, and allows them bf16, only when it is told that they are on the CPU.
     use_cpu = given.get("use_cpu", launched_on_cpu or not torch.accelerator.is_available())
     # `accelerate launch` passes "no" when it was told nothing, so only another value is the user's choice.
     precision_chosen = given.get("fp16") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-    defaults: dict[str, Any] = {
-        "use_cpu": use_cpu,
-        "bf16": not precision_chosen and has_native_bf16(use_cpu=use_cpu),
+    return {"use_cpu": use_cpu, "bf16": not precision_chosen and has_native_bf16(use_cpu=use_cpu)}
+
+
+def training_arguments(output_dir: str, recipe: dict[str, Any], given: dict[str, Any]) -> TrainingArguments:
+    defaults = hardware_arguments(given) | {
         "per_device_eval_batch_size": 64,
         "logging_steps": 0.02,
         "logging_nan_inf_filter": False,  # It hides a NaN loss, and waits for the device at every step.

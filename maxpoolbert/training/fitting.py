@@ -15,13 +15,14 @@ from maxpoolbert.forward import run_model
 from maxpoolbert.metrics import metric_names
 from maxpoolbert.problems import Problem
 from maxpoolbert.tokens import NO_LENGTH_LIMIT
+from maxpoolbert.training.applying import adapt_trainer, has_other_target, prepare_first_step, scale_to_target
 from maxpoolbert.training.arguments import user_schedules_saves
 from maxpoolbert.training.building import build_model
 from maxpoolbert.training.callbacks import DIVERGED, AfterSave, LossInProgressBar, TimedCheckpoints
 from maxpoolbert.training.hub import HubRepository
 from maxpoolbert.training.plan import Plan
-from maxpoolbert.training.probe import start_from_probe
 from maxpoolbert.training.saving import save_model
+from maxpoolbert.training.trained_rows import train_only_seen_tokens
 from maxpoolbert.training.trainer import Collator, make_trainer, score_logits, with_labels
 
 
@@ -36,10 +37,10 @@ def prepare_trainer(plan: Plan) -> Trainer:
     limit = plan.tokenizer.model_max_length
     collator = Collator(plan.tokenizer, limit if options.pad_to_max_length and limit < NO_LENGTH_LIMIT else 0)
     validation = with_labels(plan.validation_rows[""], task.validation[""].labels) if task.validation else None
-    if plan.recipe.freezes_embeddings:
-        plan.model.get_input_embeddings().requires_grad_(False)
     rows = with_labels(plan.train_rows, task.train.labels)
     trainer = make_trainer(plan.model, plan.args, task, collator, rows, validation)
+    adapt_trainer(trainer, plan.recipe, plan.tokenizer)
+    train_only_seen_tokens(trainer, (row["input_ids"] for row in rows))
     if not user_schedules_saves(given) and given.get("save_strategy") != "no":
         trainer.add_callback(TimedCheckpoints())
     return trainer
@@ -62,7 +63,7 @@ def fit(plan: Plan, trainer: Trainer, repository: HubRepository | None) -> tuple
     pushes_progress = given.get("hub_strategy", "every_save" if user_schedules_saves(given) else "end") != "end"
     if given.get("push_to_hub") and pushes_progress:
         trainer.add_callback(AfterSave(partial(_push_progress, plan, trainer, repository)))
-    start = _start_head(plan)
+    start = _start(plan, trainer)
     try:
         results = trainer.train(plan.resume_from).metrics | {"train_samples": len(plan.train_rows)}
     finally:
@@ -85,28 +86,23 @@ def fit(plan: Plan, trainer: Trainer, repository: HubRepository | None) -> tuple
     return model, results
 
 
-def _start_head(plan: Plan) -> _Start | None:
+def _start(plan: Plan, trainer: Trainer) -> _Start | None:
     """Returns the start if it is a working model that the validation rows may prefer to the fine-tuned one."""
-    task, config, args = plan.task, plan.model.config, plan.args
+    task, config = plan.task, plan.model.config
     assert task.train is not None and task.train.labels is not None
-    labels = task.train.labels
-    is_regression = task.problem is Problem.REGRESSION
-    # Classes match by name. A regression's target can be told from another only by its range.
-    other_target = (
-        is_regression and not task.glue_name and abs((config.logit_offset or [0])[0] - labels.mean()) > labels.std()
+    labels, is_regression = task.train.labels, task.problem is Problem.REGRESSION
+    new_head = not plan.model.is_fine_tuned or (
+        is_regression and not task.glue_name and has_other_target(config, labels)
     )
-    if plan.model.is_fine_tuned and not other_target:
+    if new_head and is_regression and (plan.request.options.recipe == "auto" or not task.glue_name):
+        scale_to_target(config, labels)
+    evaluated = plan.validation_rows.get("", []) if plan.args.eval_strategy != "no" else []
+    prepare_first_step(
+        trainer, plan.recipe, plan.tokenizer, plan.train_rows, labels, evaluated=evaluated, new_head=new_head
+    )
+    if not (new_head and plan.recipe.starts_from_probe and task.validation_is_ours):
         return None
-    if is_regression and (plan.request.options.recipe == "auto" or not task.glue_name):
-        # A head's outputs start near 0, and would never reach prices or years.
-        config.logit_scale, config.logit_offset = float(labels.std(dtype=float)) or 1.0, [float(labels.mean())]
-    if not plan.recipe.starts_from_probe:
-        return None
-    with torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16):
-        shown = plan.is_main and not args.disable_tqdm
-        start_from_probe(plan.model.to(args.device), plan.train_rows, labels, progress=shown)
-        if not task.validation_is_ours:
-            return None
+    with trainer.accelerator.autocast():
         logits = run_model(plan.model, plan.validation_rows[""])
     head = {
         name: value.detach().cpu().clone() for name, value in plan.model.named_parameters() if "classifier." in name

@@ -71,7 +71,8 @@ def make_plan(request: Request, task: Task | None = None) -> Plan:
     if task.train:
         lengths = [len(row["input_ids"]) for row in train_rows]
         pairs = len(task.text_columns) == 2
-        recipe = choose_recipe(options.recipe, model, lengths, given, lora=options.use_lora, pairs=pairs)
+        flags = {name: value for name, value in vars(options).items() if value is not None} | given
+        recipe = choose_recipe(options.recipe, model, lengths, flags, lora=options.use_lora, pairs=pairs)
         fingerprint = request.fingerprint(task.train)
         asked = given.get("resume_from_checkpoint")
         # Another machine's disk holds only fragments of checkpoints, so the first process alone may object to them.
@@ -93,7 +94,7 @@ def make_plan(request: Request, task: Task | None = None) -> Plan:
         validation_rows=validation_rows,
         recipe=recipe,
         args=args,
-        settings=describe_settings(options, args, model, tokenizer) if task.train else {},
+        settings=describe_settings(options, recipe, args, model, tokenizer) if task.train else {},
         fingerprint=fingerprint,
         resume_from=resume_from,
     )

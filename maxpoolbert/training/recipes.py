@@ -1,4 +1,4 @@
-"""Training settings, for the flags that the user leaves out."""
+"""Training settings, for the flags that the user leaves out. docs/results.md has the evidence for each rule."""
 
 import math
 import os
@@ -6,46 +6,71 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from maxpoolbert.errors import UserError
+from maxpoolbert.problems import Problem
+from maxpoolbert.training.frozen import most_frozen_layers
+
 # Raised when a recipe's rules change, so that a comparison never pools runs from before and after.
-REVISIONS = {"auto": 1, "standard": 1}
+REVISIONS = {"auto": 2, "standard": 1}
 
 _BATCH = 32
 _LORA_RATE_FACTOR = 10  # Adapters start at zero and have few weights, so they need a higher rate.
 # Activations kept for backward, in bytes for each token, layer and hidden unit; and what a batch may use.
 _ACTIVATION_BYTES, _ACTIVATION_BUDGET = 80, 8e9
+_SMALL_SET = 20_000  # More rows than this have something to teach the lower layers too.
+_FEW_A_CLASS = 100  # With more rows a class, the validation rows add nothing that can be measured.
 
 
 @dataclass(frozen=True)
 class Recipe:
     arguments: dict[str, Any]  # For `TrainingArguments`.
+    frozen_layers: int = 0
+    freezes_words: bool = False
     starts_from_probe: bool = False
-    freezes_embeddings: bool = False
+    matching_loss: bool = False
+    reuses_validation: bool = False
 
 
 def choose_recipe(
     name: str, model: Any, lengths: Sequence[int], given: Mapping[str, Any], *, lora: bool, pairs: bool
 ) -> Recipe:
-    """`lengths` are the training rows' token counts, and `given` the user's `TrainingArguments` flags."""
-    config = model.config
+    """`lengths` are the training rows' token counts, and `given` the user's flags."""
+    config, depth = model.config, model.config.backbone_config.num_hidden_layers
+    is_auto, most_frozen = name == "auto", most_frozen_layers(model)
+    # LoRA is asked to adapt every layer.
+    usually_frozen = min(depth // 3, most_frozen) if is_auto and not lora and len(lengths) <= _SMALL_SET else 0
+    frozen = given.get("frozen_layers", usually_frozen)
+    if not 0 <= frozen <= most_frozen:
+        raise UserError(f"Set --frozen_layers from 0 to {most_frozen}: the layers that the head reads are trained.")
+    matching = pairs and given.get("matching_loss", is_auto)
+
     # Processes share one batch, so that the number of devices does not change the recipe.
     processes = int(os.environ.get("WORLD_SIZE", 1))
     per_device = given.get("per_device_train_batch_size", max(1, _BATCH // processes))
     arguments: dict[str, Any] = {"per_device_train_batch_size": per_device}
     tokens = max(lengths) + (min(per_device, len(lengths)) - 1) * sum(lengths) / len(lengths)
-    activations = _ACTIVATION_BYTES * tokens * config.backbone_config.num_hidden_layers * config.hidden_size
     may_checkpoint = model.backbone.supports_gradient_checkpointing and "gradient_checkpointing" not in given
-    if activations > _ACTIVATION_BUDGET and may_checkpoint:
+    if _ACTIVATION_BYTES * tokens * (depth - frozen) * config.hidden_size > _ACTIVATION_BUDGET and may_checkpoint:
         arguments["activation_checkpointing"] = True
     factor = _LORA_RATE_FACTOR if lora else 1
-    if name == "standard":
-        return Recipe(arguments | {"learning_rate": 2e-5 * factor, "num_train_epochs": 3})
+    if not is_auto:
+        arguments |= {"learning_rate": 2e-5 * factor, "num_train_epochs": 3}
+        return Recipe(arguments, frozen, matching_loss=matching)
 
-    # Wider backbones want lower rates: 1e-4 for MiniLM, 3.5e-5 for BERT-base.
-    rate = min(1e-4, 1e-4 * (384 / config.hidden_size) ** 1.5) * factor
+    # Larger backbones want lower rates: 2e-4 for MiniLM-L6, 5e-5 for BERT-base, 1.9e-5 for BERT-large.
+    rate = min(1e-3, factor * 2e-4 * min(1, 384 * 6 / (config.hidden_size * depth)))
     batch = per_device * processes * given.get("gradient_accumulation_steps", 1)
     steps_per_epoch = math.ceil(len(lengths) / max(batch, 1))
     # Four epochs, but at least 60 steps for a tiny set, and as few as two epochs once that is 2,000 steps.
     epochs = max(min(4, 2_000 / steps_per_epoch), 2, 60 / steps_per_epoch)
     arguments |= {"learning_rate": float(f"{rate:.2g}"), "num_train_epochs": round(epochs, 2), "warmup_steps": 0.1}
     # A mean over both texts of a pair cannot compare them, so there a probe is a worse start than a random head.
-    return Recipe(arguments, starts_from_probe=not pairs, freezes_embeddings=True)
+    is_scarce = config.problem_type == Problem.SINGLE_LABEL.value and len(lengths) < _FEW_A_CLASS * config.num_labels
+    return Recipe(
+        arguments,
+        frozen,
+        freezes_words=True,
+        starts_from_probe=not pairs,
+        matching_loss=matching,
+        reuses_validation=is_scarce and not pairs,
+    )

@@ -13,6 +13,7 @@ from maxpoolbert.data.task import Split
 from maxpoolbert.errors import UserError
 from maxpoolbert.training.flags import field_names, unknown_flag
 from maxpoolbert.training.options import Options
+from maxpoolbert.training.recipes import REVISIONS
 
 _POSITIVE = (
     *("max_train_samples", "max_eval_samples", "max_predict_samples", "lora_rank", "lora_alpha", "num_train_epochs"),
@@ -65,7 +66,9 @@ class Request:
         """Equal for two runs only if one may resume the other."""
         flags = {**vars(self.options), **self.given}
         kept = sorted((name, str(value)) for name, value in flags.items() if not name.startswith(_INCIDENTAL))
-        digest = hashlib.sha256(ascii((kept, self.options.tokenizer_name, train.texts)).encode())
+        digest = hashlib.sha256(
+            ascii((kept, REVISIONS[self.options.recipe], self.options.tokenizer_name, train.texts)).encode()
+        )
         digest.update(b"" if train.labels is None else train.labels.tobytes())
         return digest.hexdigest()
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maxpoolbert.console import quiet_libraries
+from maxpoolbert.console import quiet_libraries, say
 from maxpoolbert.data.submission import add_to_submission
+from maxpoolbert.errors import lost_process_explained
 from maxpoolbert.files import written_whole
+from maxpoolbert.inference.checkpoint import CheckpointClassifier
 from maxpoolbert.inference.prediction import predict_to_file
 from maxpoolbert.report import write_report
 from maxpoolbert.tables import TableSource
@@ -18,6 +20,7 @@ from maxpoolbert.training.fitting import fit, prepare_trainer
 from maxpoolbert.training.folder import PREDICTIONS_FILE, REPORT_FILE, RESULTS_FILE, SCORING_REPORT_FILE
 from maxpoolbert.training.hub import HubRepository
 from maxpoolbert.training.plan import Plan, make_plan, tokenize_split
+from maxpoolbert.training.probe import learn_from_new_rows
 from maxpoolbert.training.request import Request
 from maxpoolbert.training.saving import save_model
 from maxpoolbert.training.scoring import Scoring
@@ -44,7 +47,7 @@ def train(
     started = time.monotonic()
     tables = {"train_file": data, "validation_file": validation, "test_file": test}
     request = Request.from_flags(flags | {name: table for name, table in tables.items() if table is not None})
-    with quiet_libraries():
+    with quiet_libraries(), lost_process_explained():
         plan = make_plan(request)
         trainer = prepare_trainer(plan) if request.trains else None
         if not plan.is_main:
@@ -115,9 +118,19 @@ def _score(plan: Plan, scoring: Scoring) -> None:
     calibrates = plan.request.trains and not task.glue_name  # A GLUE dev set is reported, so nothing is fitted on it.
     for suffix, split in task.validation.items():
         scoring.run("eval", suffix, split, plan.validation_rows[suffix], calibrates=calibrates)
+    if plan.recipe.reuses_validation and task.validation_is_ours and not plan.args.load_best_model_at_end:
+        _learn_from_validation_rows(plan, scoring)
     for suffix, split in task.test.items():
         if split.labels is not None:
             scoring.run("predict", suffix, split, tokenize_split(plan.tokenizer, task, split, "test"))
+
+
+def _learn_from_validation_rows(plan: Plan, scoring: Scoring) -> None:
+    validation = scoring.evaluations[0]
+    learn_from_new_rows(scoring.model, plan.train_rows, plan.validation_rows[""], validation.labels)
+    note = "Rows are scarce, so once the validation rows were scored, the model's last layer learned from them too."
+    say(note)
+    validation.caveat = f"{validation.caveat} {note}".lstrip()
 
 
 def _open_repository(plan: Plan) -> HubRepository:
@@ -154,7 +167,7 @@ def _predict_test_rows(plan: Plan, scoring: Scoring) -> list[str]:
         rest = f" (the server also wants {', '.join(missing)}: give those runs this --submission_file)"
         return [f"Submission: {path}{rest if missing else ''}"]
     path = plan.folder.path / PREDICTIONS_FILE
-    model = plan.folder.path if plan.request.trains else options.model_name_or_path
+    model = CheckpointClassifier.of(scoring.model, plan.tokenizer)
     if options.max_predict_samples is None:
         text, pair, *_ = [*task.text_columns, None]
         predict_to_file(model, plan.tables["test"], path, text_column=text, text_pair_column=pair)

@@ -8,9 +8,12 @@ from transformers import SchedulerType, TrainingArguments
 from configuration_maxpoolbert import HEADS
 from maxpoolbert.tokens import NO_LENGTH_LIMIT
 from maxpoolbert.training.options import Options
+from maxpoolbert.training.recipes import Recipe
 
 
-def describe_settings(options: Options, args: TrainingArguments, model: Any, tokenizer: Any) -> dict[str, Any]:
+def describe_settings(
+    options: Options, recipe: Recipe, args: TrainingArguments, model: Any, tokenizer: Any
+) -> dict[str, Any]:
     config, head = model.config, HEADS[model.config.head]
     cuts = tokenizer.model_max_length < NO_LENGTH_LIMIT
     precision = {"no": "float32"}.get(args.mixed_precision, f"{args.mixed_precision} with float32 weights")
@@ -19,6 +22,8 @@ def describe_settings(options: Options, args: TrainingArguments, model: Any, tok
         "num_pooled_layers": config.num_pooled_layers if head.layers != "last" else None,
         "num_pooling_heads": config.num_pooling_heads if head.tokens == "attention" else None,
         "recipe": options.recipe,
+        "frozen_layers": recipe.frozen_layers or None,
+        "matching_loss": recipe.matching_loss or None,
         "learning_rate": args.learning_rate,
         "schedule": SchedulerType(args.lr_scheduler_type).value,
         "warmup_steps": args.warmup_steps,

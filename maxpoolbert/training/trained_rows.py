@@ -45,9 +45,10 @@ def _load_from_table(module: TrainedRows, state: dict[str, Tensor], prefix: str,
     state[f"{prefix}rows"] = state[f"{prefix}weight"][module.ids.cpu()]
 
 
-def train_only_seen_tokens(model: Any, input_ids: Iterable[np.ndarray]) -> None:
+def train_only_seen_tokens(trainer: Any, input_ids: Iterable[np.ndarray]) -> None:
+    model, is_sharded = trainer.model, trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
     table = model.get_input_embeddings()
-    if type(table) is nn.Embedding and table.weight.requires_grad:
+    if type(table) is nn.Embedding and table.weight.requires_grad and not is_sharded:  # Sharding owns the state dict.
         seen = np.zeros(table.num_embeddings, bool)
         for ids in input_ids:
             seen[ids] = True

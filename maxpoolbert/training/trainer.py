@@ -15,7 +15,6 @@ from maxpoolbert.metrics import has_combined_score, metric_names, score
 from maxpoolbert.problems import Problem, decide, probabilities
 from maxpoolbert.tokens import TokenRow, pad
 from maxpoolbert.training.callbacks import DIVERGED, LossInProgressBar, StopOnNan
-from maxpoolbert.training.trained_rows import train_only_seen_tokens
 
 
 @dataclass
@@ -64,8 +63,6 @@ def make_trainer(
         )
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(LossInProgressBar())
-    if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # Sharding owns the state dict.
-        train_only_seen_tokens(model, (row["input_ids"] for row in train_rows))
     return trainer
 
 

@@ -1,0 +1,95 @@
+"""Freezes a backbone's lower layers, and computes them once a row."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from configuration_maxpoolbert import HEADS
+from maxpoolbert.forward import input_batches
+from maxpoolbert.tokens import TokenRow
+from maxpoolbert.training.sharing import shared
+from packing_maxpoolbert import PackedBatch, packable_layers
+
+# A fixed size, not a share of the free memory, so that a seed repeats. A larger set recomputes its layers at each step.
+_BUDGET_BYTES = 2e9
+
+
+def most_frozen_layers(model: Any) -> int:
+    """The layers below those that the head pools. It is 0 where layers are no plain list, as ALBERT's shared one."""
+    config = model.config
+    pooled = 1 if HEADS[config.head].layers == "last" else config.num_pooled_layers
+    return max(0, len(_layers(model.backbone)) - pooled)
+
+
+def freeze_lower_layers(backbone: Any, count: int) -> None:
+    """The embeddings and `count` layers. They lose their dropout, so that a row's states never change."""
+    layers = _layers(backbone)
+    below = [getattr(backbone, name) for name in ("embeddings", "embeddings_project") if hasattr(backbone, name)]
+    for part in [*below, *layers[:count]]:
+        part.requires_grad_(False)
+        for module in part.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0
+
+
+def _layers(backbone: Any) -> list[nn.Module]:
+    depth = backbone.config.num_hidden_layers
+    lists = (module for module in backbone.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+    return list(next(lists, []))
+
+
+@dataclass(repr=False)
+class KnownStates:
+    """What a model's `known_states` calls: the output of the first `count` layers, by each window's tokens."""
+
+    count: int
+    dtype: torch.dtype
+    by_window: dict[bytes, Tensor] = field(default_factory=dict)
+
+    def __call__(self, inputs: Mapping[str, Tensor], mask: Tensor) -> tuple[int, Tensor] | None:
+        keys = _window_keys(inputs, mask)
+        if not all(key in self.by_window for key in keys):
+            return None
+        return self.count, torch.cat([self.by_window[key] for key in keys]).to(mask.device, self.dtype)
+
+
+def compute_frozen_layers(model: Any, count: int, rows: Sequence[TokenRow], *, progress: bool) -> KnownStates | None:
+    """Call it under the autocast of training. None if the backbone has no packed path, or the rows are too many."""
+    device = model.device.type
+    kept_as = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+    size = sum(len(row["input_ids"]) for row in rows) * model.config.hidden_size * kept_as.itemsize
+    layers = packable_layers(model.backbone)
+    if not count or not layers or size > _BUDGET_BYTES:
+        return None
+
+    @torch.no_grad()
+    def compute() -> KnownStates:
+        known = KnownStates(count, model.dtype)
+        for _, batch in input_batches(model, rows, progress="Frozen layers" if progress else None):
+            mask = batch.pop("attention_mask")
+            inputs, windows = model.split_into_windows(batch, mask)
+            packed = PackedBatch(windows.mask, model.config.backbone_config.num_attention_heads, first_only=False)
+            *_, states = packed.run(model.backbone, layers[:count], inputs)
+            pieces = states.to("cpu", kept_as).split([*packed.lengths.tolist(), packed.spare])
+            known.by_window.update(zip(_window_keys(inputs, windows.mask), pieces[:-1], strict=True))
+        return known
+
+    def key() -> tuple[Any, ...]:
+        digest = hashlib.sha256()
+        for weights in (weights for weights in model.backbone.parameters() if not weights.requires_grad):
+            digest.update(weights.cpu().view(torch.uint8).numpy())
+        for row in rows:
+            digest.update(row["input_ids"].tobytes())
+        return digest.digest(), count, kept_as, model.window_size
+
+    return shared("frozen layers", key, compute)
+
+
+def _window_keys(inputs: Mapping[str, Tensor], mask: Tensor) -> list[bytes]:
+    places = torch.arange(mask.shape[1], device=mask.device).expand(mask.shape)
+    tokens = torch.stack([places, *(inputs[name].long() for name in sorted(inputs))], -1).cpu().numpy()
+    return [row[real].tobytes() for row, real in zip(tokens, mask.cpu().numpy(), strict=True)]

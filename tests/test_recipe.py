@@ -1,0 +1,142 @@
+"""The parts of the `auto` recipe, in a run and in a user's own Trainer."""
+
+import copy
+
+import datasets
+import numpy as np
+import pytest
+import tiny
+import torch
+import toy_data
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import Trainer
+
+import maxpoolbert
+from maxpoolbert import MaxPoolBertForSequenceClassification, UserError, recipe_trainer
+from maxpoolbert.forward import run_model
+from maxpoolbert.tokens import pad, tokenize
+from maxpoolbert.training import frozen
+from maxpoolbert.training.matching import shared_tokens
+from maxpoolbert.training.probe import learn_from_new_rows, names_as_texts, start_from_probe
+from maxpoolbert.training.recipes import choose_recipe
+
+
+def moved_layers(folder, backbone):
+    before, after = (load_file(place / "model.safetensors") for place in (backbone, folder))
+    moved = [name for name in before if not torch.equal(before[name], after.get(f"backbone.{name}", before[name]))]
+    return {name.split(".")[2] if "layer" in name else "embeddings" for name in moved}
+
+
+@pytest.mark.parametrize(
+    ("flags", "moved"),
+    [
+        ({}, {"1", "2", "3"}),
+        ({"frozen_layers": 3, "head": "cls"}, {"3"}),
+        ({"frozen_layers": 0}, {"embeddings", *"0123"}),
+    ],
+)
+def test_the_lower_layers_stay_as_they_were(train, reviews, backbone, flags, moved):
+    assert moved_layers(train(reviews, validation=reviews, **flags).output_dir, backbone) == moved
+
+
+def test_the_layers_that_the_head_pools_cannot_be_frozen(train, reviews):
+    with pytest.raises(UserError, match="--frozen_layers from 0 to 1"):
+        train(reviews, frozen_layers=2)
+
+
+@pytest.mark.parametrize("family", tiny.PACKED_FAMILIES)
+@pytest.mark.parametrize("head", ["max_seq_mha", "cls"])
+def test_known_states_give_what_the_frozen_layers_give(family, head):
+    model, generator = tiny.classifier(family, head=head, window_size=30), np.random.default_rng(0)
+    rows = [{"input_ids": generator.integers(5, 30, length)} for length in (70, 9, 31, 30, 2, 64, 25, 45, 13)]
+    frozen.freeze_lower_layers(model.backbone, 1)
+    known = frozen.compute_frozen_layers(model.train(), 1, rows[:-1], progress=False)
+    calls = []
+    model.backbone.embeddings.register_forward_hook(lambda *_: calls.append(1))
+    for chosen, runs_embeddings in [(rows[:-1], False), (rows[1:2], False), (rows, True)]:
+        batch = pad(chosen, model.config.backbone_config.pad_token_id)
+        batch = {name: torch.from_numpy(ids) for name, ids in batch.items()}
+        model.known_states = None
+        expected = model.eval()(**batch).logits
+        model.known_states, calls[:] = known, []
+        assert_close(model(**batch).logits, expected)
+        assert bool(calls) == runs_embeddings
+    assert len(model(**batch, output_hidden_states=True).hidden_states) == 5
+
+
+def test_a_set_beyond_the_memory_budget_trains_to_the_same_model(train, reviews, tmp_path, monkeypatch):
+    flags = {"validation": reviews, "adam_epsilon": 1e-3}
+    cached = train(reviews, output_dir=tmp_path / "cached", **flags).scores
+    monkeypatch.setattr(frozen, "_BUDGET_BYTES", 0)
+    assert train(reviews, **flags).scores["train_loss"] == pytest.approx(cached["train_loss"], rel=1e-3)
+
+
+def test_shared_tokens_are_those_on_both_sides_of_one_row():
+    ids = torch.tensor([[2, 7, 8, 7, 1, 3, 3, 8, 9, 1, 3], [2, 9, 3, 7, 7, 3, 0, 0, 0, 0, 0]])
+    assert shared_tokens(ids, ids > 4, 3).int().tolist() == [[0, 0, 1, 0, 0, 0, 0, 1, 0, 0, 0], [0] * 11]
+
+
+@pytest.mark.parametrize("flags", [{"head": "cls"}, {"use_lora": True}, {"label_smoothing_factor": 0.1}], ids=str)
+def test_pairs_have_a_matching_loss_that_scores_leave_out(train, glue_dir, tmp_path, flags):
+    flags = {"task_name": "rte", "data_dir": glue_dir, "learning_rate": 0.0, "max_steps": 1, **flags}
+    with_it, without = train(**flags).scores, train(matching_loss=False, output_dir=tmp_path / "off", **flags).scores
+    assert with_it["train_loss"] > without["train_loss"] + 0.2
+    assert with_it["eval_loss"] == without["eval_loss"]
+
+
+@pytest.mark.parametrize(
+    ("names", "texts"),
+    [
+        (["card_arrival", "lostCard", "退款"], ["card arrival", "lost Card", "退款"]),
+        *((names, []) for names in (["0", "1"], ["LABEL_0", "LABEL_1"], ["A", "B"], ["-1", "1.0"])),
+    ],
+)
+def test_class_names_are_examples_where_they_are_words(names, texts):
+    assert [*names_as_texts(dict(enumerate(names))).values()] == texts
+
+
+def test_a_class_is_found_by_its_name_and_then_learns_from_new_rows():
+    model, tokenizer = tiny.classifier(id2label={0: "good", 1: "bad", 2: "film"}), tiny.tokenizer()
+    trained, new = (
+        tokenize(tokenizer, [(text,) for text in texts])[0] for texts in (["nice", "poor"] * 3, ["a j"] * 3)
+    )
+    start_from_probe(model, tokenizer, trained, np.array([0, 1] * 3), progress=False)
+    assert run_model(model, tokenize(tokenizer, [("film",)])[0]).argmax() == 2
+    before, least_likely = torch.from_numpy(run_model(model, trained)).softmax(1), run_model(model, new).argmin(1)
+    learn_from_new_rows(model, trained, new, least_likely)
+    assert run_model(model, new).argmax(1).tolist() == least_likely.tolist()
+    assert_close(torch.from_numpy(run_model(model, trained)).softmax(1), before, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(("width", "depth", "rate", "frozen_layers"), [(384, 6, 2e-4, 2), (768, 12, 5e-5, 4)])
+def test_the_documented_settings(width, depth, rate, frozen_layers):
+    with torch.device("meta"):
+        config = maxpoolbert.MaxPoolBertConfig(tiny.backbone_config(hidden_size=width, num_hidden_layers=depth))
+        model = MaxPoolBertForSequenceClassification(config)
+    small, large = (choose_recipe("auto", model, [20] * rows, {}, lora=False, pairs=False) for rows in (3_000, 99_000))
+    assert (small.arguments["learning_rate"], small.arguments["num_train_epochs"]) == (rate, 4)
+    assert (small.frozen_layers, large.frozen_layers, large.arguments["num_train_epochs"]) == (frozen_layers, 0, 2)
+
+
+@pytest.mark.parametrize("padding", [False, "max_length"])
+def test_a_users_own_trainer_gets_the_recipe(backbone, tmp_path, padding):
+    class Mine(Trainer):
+        pass
+
+    tokenizer = tiny.tokenizer()
+    data = datasets.Dataset.from_list(toy_data.reviews(64)).map(
+        lambda row: {**tokenizer(row["text"], padding=padding), "y": int(row["label"] == "positive")}
+    )
+    data = data.remove_columns("label").rename_column("y", "label")
+    model = MaxPoolBertForSequenceClassification.from_backbone(backbone, num_labels=2)
+    lowest = copy.deepcopy(model.backbone.encoder.layer[0].state_dict())
+    trainer = recipe_trainer(model, tokenizer, data, trainer_class=Mine, output_dir=tmp_path, max_steps=3, bf16=False)
+    assert (type(trainer), trainer.args.learning_rate, trainer.args.max_steps) == (Mine, 2e-4, 3)
+    assert (trainer.predict(data).predictions.argmax(1) == np.array(data["label"])).mean() > 0.9
+    with model.backbone.embeddings.register_forward_hook(lambda *_: pytest.fail("The frozen layers ran again.")):
+        trainer.train()
+    assert_close(model.backbone.encoder.layer[0].state_dict(), lowest)
+    assert model.known_states is None
+    with pytest.raises(UserError, match="input_ids"):
+        recipe_trainer(model, tokenizer, toy_data.reviews(4))

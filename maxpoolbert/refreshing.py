@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import custom_object_save
 
-from loading_maxpoolbert import require_weights, without_loading_reports
+from loading_maxpoolbert import require_weights, safetensors_folder, without_loading_reports
 from maxpoolbert.console import quiet_libraries
 from maxpoolbert.errors import UserError, explained
 from maxpoolbert.files import staging_folder, written_whole
@@ -78,7 +78,7 @@ def _load_with_installed_code(folder: Path) -> Any:
     with explained(f"Cannot load the model {folder}"), without_loading_reports(), quiet_libraries():
         # A stored attention implementation can name code on the Hub, so the default replaces it.
         model, report = MaxPoolBertForSequenceClassification.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, attn_implementation=None, output_loading_info=True
+            safetensors_folder(folder, {}), dtype=torch.float32, attn_implementation=None, output_loading_info=True
         )
         require_weights(folder, report["missing_keys"])
     if json.loads((folder / "config.json").read_bytes()).get("auto_map") != model.config.auto_map:

@@ -17,7 +17,7 @@ def test_help_imports_no_heavy_library():
     assert not {"torch", "transformers", "numpy"} & set(finished.stderr.split())
 
 
-@pytest.mark.parametrize("command", ["train", "predict", "explain", "export", "push"])
+@pytest.mark.parametrize("command", ["train", "predict", "explain", "export", "push", "compare", "refresh"])
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

@@ -22,7 +22,6 @@ from torch.testing import assert_close
 
 from maxpoolbert import MaxPoolBertForSequenceClassification as Classifier
 from maxpoolbert import UserError, predict, predict_to_file, push
-from maxpoolbert.errors import lost_process_explained
 from maxpoolbert.files import whole_model_in
 from maxpoolbert.inference import exporting
 from maxpoolbert.training import run
@@ -234,8 +233,7 @@ def test_when_one_of_two_processes_dies_the_other_stops_and_both_resume(dying, t
             StopOnNan.on_step_begin = die
         world = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
         os.environ |= {name: str(value) for name, value in world.items()} | {"MASTER_ADDR": "127.0.0.1"}
-        with lost_process_explained():
-            train(reviews, max_steps=6, save_steps=2, recipe="standard", overwrite_output_dir=True)
+        train(reviews, max_steps=6, save_steps=2, recipe="standard", overwrite_output_dir=True)
 
     def launch(dying):
         port = free_port()

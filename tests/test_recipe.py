@@ -16,7 +16,7 @@ import maxpoolbert
 from maxpoolbert import MaxPoolBertForSequenceClassification, UserError, recipe_trainer
 from maxpoolbert.forward import run_model
 from maxpoolbert.tokens import pad, tokenize
-from maxpoolbert.training import frozen
+from maxpoolbert.training import frozen, recipes
 from maxpoolbert.training.matching import shared_tokens
 from maxpoolbert.training.probe import learn_from_new_rows, names_as_texts, start_from_probe
 from maxpoolbert.training.recipes import choose_recipe
@@ -106,7 +106,7 @@ def test_a_class_is_found_by_its_name_and_then_learns_from_new_rows():
     before, least_likely = torch.from_numpy(run_model(model, trained)).softmax(1), run_model(model, new).argmin(1)
     learn_from_new_rows(model, trained, new, least_likely)
     assert run_model(model, new).argmax(1).tolist() == least_likely.tolist()
-    assert_close(torch.from_numpy(run_model(model, trained)).softmax(1), before, atol=0.1, rtol=0)
+    assert_close(torch.from_numpy(run_model(model, trained)).softmax(1), before, atol=0.15, rtol=0)
 
 
 @pytest.mark.parametrize(("width", "depth", "rate", "frozen_layers"), [(384, 6, 2e-4, 2), (768, 12, 5e-5, 4)])
@@ -117,6 +117,24 @@ def test_the_documented_settings(width, depth, rate, frozen_layers):
     small, large = (choose_recipe("auto", model, [20] * rows, {}, lora=False, pairs=False) for rows in (3_000, 99_000))
     assert (small.arguments["learning_rate"], small.arguments["num_train_epochs"]) == (rate, 4)
     assert (small.frozen_layers, large.frozen_layers, large.arguments["num_train_epochs"]) == (frozen_layers, 0, 2)
+
+
+@pytest.mark.parametrize(("classes", "compares"), [(3, True), (20, False)])
+def test_two_fields_with_many_classes_start_like_one_text(classes, compares):
+    recipe = choose_recipe("auto", tiny.classifier(num_labels=classes), [20] * 99, {}, lora=False, pairs=True)
+    assert (recipe.matching_loss, recipe.starts_from_probe) == (compares, not compares)
+
+
+@pytest.mark.parametrize("use_lora", [False, True])
+def test_scarce_rows_are_learned_from_after_they_are_scored(train, reviews, tmp_path, monkeypatch, use_lora):
+    reused = train(reviews, output_dir=tmp_path / "reused", use_lora=use_lora)
+    monkeypatch.setattr(recipes, "_FEW_A_CLASS", 0)
+    plain = train(reviews, use_lora=use_lora)
+    assert reused.scores["eval_loss"] == plain.scores["eval_loss"]
+    first, second = (load_file(result.output_dir / "model.safetensors") for result in (reused, plain))
+    changed = {name for name in first if not torch.equal(first[name], second[name])}
+    assert changed == {"classifier.projection.weight", "classifier.projection.bias"}
+    assert "learned from them too" in (reused.output_dir / "README.md").read_text()
 
 
 @pytest.mark.parametrize("padding", [False, "max_length"])

@@ -54,7 +54,9 @@ def cluster_workers(
     try:
         import submitit
     except ImportError:
-        raise UserError("--cluster needs submitit. Install it with `pip install 'maxpoolbert[cluster]'`.") from None
+        raise UserError(
+            '--cluster needs submitit. Run `pip install ".[cluster]"` in the maxpoolbert checkout.'
+        ) from None
     is_slurm = cluster == "slurm"
     usual = _USUAL | (_USUAL_ON_SLURM if is_slurm else {}) | ({"gpus_per_node": 0} if use_cpu else {})
     with explained(

@@ -19,7 +19,7 @@ def adapt_trainer(trainer: Trainer, recipe: Recipe, tokenizer: Any) -> None:
         freeze_lower_layers(model.backbone, recipe.frozen_layers)
     if recipe.freezes_words:
         model.get_input_embeddings().requires_grad_(False)
-    if recipe.matching_loss:
+    if recipe.matching_loss and tokenizer.sep_token_id is not None:
         add_matching_loss(trainer, tokenizer)
 
 

@@ -18,6 +18,7 @@ _LORA_RATE_FACTOR = 10  # Adapters start at zero and have few weights, so they n
 # Activations kept for backward, in bytes for each token, layer and hidden unit; and what a batch may use.
 _ACTIVATION_BYTES, _ACTIVATION_BUDGET = 80, 8e9
 _SMALL_SET = 20_000  # More rows than this have something to teach the lower layers too.
+_MOST_RELATIONS = 5  # More labels than this are topics of two fields, such as a subject and a body.
 _FEW_A_CLASS = 100  # With more rows a class, the validation rows add nothing that can be measured.
 
 
@@ -42,7 +43,8 @@ def choose_recipe(
     frozen = given.get("frozen_layers", usually_frozen)
     if not 0 <= frozen <= most_frozen:
         raise UserError(f"Set --frozen_layers from 0 to {most_frozen}: the layers that the head reads are trained.")
-    matching = pairs and given.get("matching_loss", is_auto)
+    compares = pairs and config.num_labels <= _MOST_RELATIONS
+    matching = pairs and given.get("matching_loss", is_auto and compares)
 
     # Processes share one batch, so that the number of devices does not change the recipe.
     processes = int(os.environ.get("WORLD_SIZE", 1))
@@ -64,13 +66,12 @@ def choose_recipe(
     # Four epochs, but at least 60 steps for a tiny set, and as few as two epochs once that is 2,000 steps.
     epochs = max(min(4, 2_000 / steps_per_epoch), 2, 60 / steps_per_epoch)
     arguments |= {"learning_rate": float(f"{rate:.2g}"), "num_train_epochs": round(epochs, 2), "warmup_steps": 0.1}
-    # A mean over both texts of a pair cannot compare them, so there a probe is a worse start than a random head.
     is_scarce = config.problem_type == Problem.SINGLE_LABEL.value and len(lengths) < _FEW_A_CLASS * config.num_labels
     return Recipe(
         arguments,
         frozen,
         freezes_words=True,
-        starts_from_probe=not pairs,
+        starts_from_probe=not compares,  # A mean over both texts cannot compare them: a random head does better.
         matching_loss=matching,
-        reuses_validation=is_scarce and not pairs,
+        reuses_validation=is_scarce and not compares,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from transformers import AutoConfig, PretrainedConfig
 
@@ -12,8 +12,13 @@ FORMAT_VERSION = 1
 class Head(NamedTuple):
     """A head is a way to combine layers, followed by a way to combine tokens."""
 
-    layers: str  # "last", or the "max" or "mean" of the last `num_pooled_layers`
-    tokens: str  # "first" token, first token through a "dense" layer, "mean", or one-query "attention"
+    layers: Literal["last", "max", "mean"]  # The maximum and the mean are of the last `num_pooled_layers`.
+    tokens: Literal["first", "dense", "mean", "attention"]  # "dense" is the first token through a dense layer.
+
+    @property
+    def settings(self) -> dict[str, bool]:
+        """For each of the config's settings of heads, whether it applies to this one."""
+        return {"num_pooled_layers": self.layers != "last", "num_pooling_heads": self.tokens == "attention"}
 
 
 HEADS = {
@@ -92,6 +97,11 @@ class MaxPoolBertConfig(PretrainedConfig):
     def hidden_size(self) -> int:
         return self.backbone_config.hidden_size
 
+    @property
+    def layers_read(self) -> int:
+        """How many of the last layers the head reads."""
+        return self.num_pooled_layers if HEADS[self.head].settings["num_pooled_layers"] else 1
+
     def settle(self) -> None:
         """Fills in what the labels imply, and raises a ValueError if the head does not fit the backbone."""
         if self.label2id is None and self.id2label is not None:
@@ -100,13 +110,13 @@ class MaxPoolBertConfig(PretrainedConfig):
             self.problem_type: Any = "regression"  # Otherwise `pipeline` puts a sigmoid on the score.
         if self.head not in HEADS:
             raise ValueError(f"Unknown head {self.head!r}. Choose one of: {', '.join(HEADS)}.")
-        head, depth = HEADS[self.head], self.backbone_config.num_hidden_layers
-        if head.layers != "last" and not 1 <= self.num_pooled_layers <= depth:
+        depth, attends = self.backbone_config.num_hidden_layers, HEADS[self.head].settings["num_pooling_heads"]
+        if not 1 <= self.layers_read <= depth:
             raise ValueError(
                 f"num_pooled_layers is {self.num_pooled_layers}, but the backbone has {depth} layers. "
                 f"Choose a value from 1 to {depth}."
             )
-        if head.tokens == "attention" and (self.num_pooling_heads < 1 or self.hidden_size % self.num_pooling_heads):
+        if attends and (self.num_pooling_heads < 1 or self.hidden_size % self.num_pooling_heads):
             raise ValueError(
                 f"num_pooling_heads is {self.num_pooling_heads}, which does not divide the backbone's width. "
                 f"Choose a divisor of {self.hidden_size}."

@@ -6,9 +6,11 @@ is too long for it, N is B and W is L.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +67,13 @@ class MaxPoolBertModelOutput(BaseModelOutputWithPooling):
 class MaxPoolBertClassifierOutput(SequenceClassifierOutput):
     pooling_weights: Tensor | None = None  # [B, A, L]
     token_states: Tensor | None = None  # [B, L, H], after pooling over layers
+
+
+class _BackboneRun(NamedTuple):
+    layers: Iterable[Tensor]  # The embedding output or a later one, and each layer's after it.
+    length: int
+    unpack: Callable[[Tensor], Tensor]  # One of those -> [N, W, H]
+    attentions: Any = None
 
 
 class MaxPoolBertHead(nn.Module):
@@ -127,7 +136,7 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
     _supports_flash_attn = True
     accepts_loss_kwargs = False  # Otherwise Trainer leaves the division for gradient accumulation to the model.
     is_classifier = True
-    is_fine_tuned = False  # Whether `from_backbone` found a whole trained head to keep.
+    is_fine_tuned = False  # Whether the head is a whole trained one, which a training run keeps.
     known_states: Any = None  # A training run may set it, to look up what its frozen layers give for a batch.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -198,6 +207,7 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
         model, report = loaded
         require_weights(model.name_or_path, (key for key in report["missing_keys"] if key.startswith("backbone.")))
         replaced = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        model.is_fine_tuned = not replaced
         if "classifier.projection.weight" in replaced:  # They were fitted to the layer that is gone.
             model.config.logit_scale, model.config.logit_offset, model.config.label_thresholds = 1.0, None, None
         return loaded if kwargs.get("output_loading_info") else model
@@ -227,49 +237,55 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
         every_token: bool,
     ) -> tuple[Tensor, Windows, dict[str, Any]]:
         """The states that the head reads [N, W, H], their windows, and the backbone's outputs that were asked for."""
-        config, head = self.config, HEADS[self.config.head]
+        config, count = self.config, self.config.layers_read
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         inputs, windows = self.split_into_windows(inputs, attention_mask)
+        every_token = every_token or HEADS[config.head].tokens not in ("first", "dense")
+        run = self._run_backbone(inputs, windows.mask, output_attentions, output_hidden_states, every_token)
 
-        packable = "input_ids" in inputs and not output_attentions and not is_tracing()
-        parts = packable_layers(self.backbone) if packable else None
-        outputs: dict[str, Any] = {}
-        known = None
-        if parts:
-            first_only = head.tokens in ("first", "dense") and not every_token and not output_hidden_states
-            batch = PackedBatch(windows.mask, config.backbone_config.num_attention_heads, first_only)
-            known = self.known_states(inputs, windows.mask) if self.known_states and not output_hidden_states else None
-            layers, depth, unpack = batch.run(self.backbone, parts, inputs, known), len(parts), batch.unpack
-        else:
-            # A recomputation for gradient checkpointing would run outside the context, so it serves inference alone.
-            infers = not torch.is_grad_enabled() and not is_tracing()
-            product_size = windows.mask.numel() * config.hidden_size**2 if infers else 0
-            with fast_kernels(windows.mask.device, product_size, training=False):
-                stock = self.backbone(
-                    **inputs,
-                    attention_mask=windows.mask.long(),
-                    output_attentions=output_attentions,
-                    output_hidden_states=True,
-                    return_dict=True,
-                )
-            layers = iter([*stock.hidden_states[:-1], stock.last_hidden_state])
-            depth, unpack = len(stock.hidden_states) - 1, nn.Identity()
-            outputs["attentions"] = stock.attentions
-
-        count = 1 if head.layers == "last" else config.num_pooled_layers
-        combine = torch.add if head.layers != "max" else maximum if parts else torch.maximum
-        pooled: Any = None
-        # Index 0 is the embedding output, which is never pooled.
-        for index, states in enumerate(layers, known[0] if known else 0):
-            if output_hidden_states:
-                outputs["hidden_states"] = (*outputs.get("hidden_states", ()), windows.join(unpack(states)))
-            if index > depth - count:
-                scaled = self.on_last_layers_scale(states) if index < depth else states
-                pooled = scaled if pooled is None else combine(pooled, scaled)
+        layers, outputs = run.layers, {"attentions": run.attentions}
+        if output_hidden_states:
+            layers = list(layers)
+            outputs["hidden_states"] = tuple(windows.join(run.unpack(states)) for states in layers)
+        pooled, last = self._pool_layers(islice(layers, run.length - count, None))
         if not self.is_classifier:
-            outputs["last_hidden_state"] = windows.join(unpack(states))
-        return unpack(pooled / count if head.layers == "mean" else pooled), windows, outputs
+            outputs["last_hidden_state"] = windows.join(run.unpack(last))
+        return run.unpack(pooled), windows, outputs
+
+    def _pool_layers(self, layers: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        """The running maximum or mean of the layers that the head reads, and the last of them."""
+        count, way = self.config.layers_read, HEADS[self.config.head].layers
+        combine = torch.add if way == "mean" else torch.maximum if is_tracing() else maximum
+        pooled: Any = None
+        for number, states in enumerate(layers, 1):
+            scaled = self.on_last_layers_scale(states) if number < count else states
+            pooled = scaled if pooled is None else combine(pooled, scaled)
+        return pooled / count if way == "mean" else pooled, states
+
+    def _run_backbone(
+        self, inputs: dict[str, Tensor], mask: Tensor, attentions: bool, every_layer: bool, every_token: bool
+    ) -> _BackboneRun:
+        """On real tokens only where that is possible, and else by the backbone's own forward."""
+        packable = "input_ids" in inputs and not attentions and not is_tracing()
+        if packable and (parts := packable_layers(self.backbone)):
+            heads = self.config.backbone_config.num_attention_heads
+            batch = PackedBatch(mask, heads, first_only=not every_token and not every_layer)
+            known = self.known_states(inputs, mask) if self.known_states and not every_layer else None
+            length = len(parts) + 1 - (known[0] if known else 0)
+            return _BackboneRun(batch.run(self.backbone, parts, inputs, known), length, batch.unpack)
+        # A recomputation for gradient checkpointing would run outside the context, so it serves inference alone.
+        infers = not torch.is_grad_enabled() and not is_tracing()
+        with fast_kernels(mask.device, mask.numel() * self.config.hidden_size**2 if infers else 0, training=False):
+            stock = self.backbone(
+                **inputs,
+                attention_mask=mask.long(),
+                output_attentions=attentions,
+                output_hidden_states=True,
+                return_dict=True,
+            )
+        layers = [*stock.hidden_states[:-1], stock.last_hidden_state]
+        return _BackboneRun(layers, len(layers), nn.Identity(), stock.attentions)
 
     def split_into_windows(
         self, inputs: dict[str, Any], attention_mask: Tensor | None

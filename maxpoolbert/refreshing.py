@@ -16,11 +16,11 @@ from loading_maxpoolbert import require_weights, safetensors_folder, without_loa
 from maxpoolbert.console import quiet_libraries
 from maxpoolbert.errors import UserError, explained
 from maxpoolbert.files import staging_folder, written_whole
+from maxpoolbert.training.folder import is_model_file
 from modeling_maxpoolbert import MaxPoolBertForSequenceClassification
 
 type Batch = dict[str, torch.Tensor]
 
-_CODE_FILES = "*_maxpoolbert.py"
 _TOLERANCE = 1e-3  # As a share of the logits' typical size. Newer code may add in another order.
 _LONGEST_WINDOW = 1024  # Attention over longer windows takes gigabytes.
 _AS_A_DOWNLOADER = """
@@ -90,7 +90,7 @@ def _load_with_installed_code(folder: Path) -> Any:
 
 
 def _read_code(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in folder.glob(_CODE_FILES)}
+    return {path.name: path.read_bytes() for path in folder.glob("*.py") if is_model_file(path.name)}
 
 
 def _sample_batches(model: Any) -> list[Batch]:

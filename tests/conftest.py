@@ -1,9 +1,14 @@
+import gc
 import os
 
 # Set before torch and the Hub client load. Tests run side by side, and none may reach the network.
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_XET": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 import pytest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every run collects garbage, which would take 0.3 s to visit the libraries' objects.
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Comparisons from end to end, on the tiny backbone."""
 
-import gc
 import json
 import multiprocessing
 import shutil
@@ -25,14 +24,6 @@ from maxpoolbert.comparison.folder import ComparisonFolder
 from maxpoolbert.comparison.workers import Subprocess, ThisProcess, WorkerDied
 from maxpoolbert.tables import open_table
 from maxpoolbert.training.trainer import Collator
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each cell ends with a garbage collection, which need not walk through all that has been imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")

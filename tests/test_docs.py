@@ -52,11 +52,13 @@ def here(prepared, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_documented_command_runs(command, here, glue_dir):
+    command = re.sub(r"--(tasks|heads|seeds) .*?(?=--)", "", command)
     words = shlex.split(f"train {command}" if command.startswith("--") else command)
     if "--output_dir" in words:  # Later flags win.
         shutil.rmtree(words[words.index("--output_dir") + 1], ignore_errors=True)
-        words += flags(max_steps=1, **{"data_dir": glue_dir} if re.search("--task_name|mrpc", command) else {})
-        words += flags(push_to_hub=False) if words[0] == "train" else flags(heads="cls", seeds=1, workers=0)
+        words += flags(max_steps=1) + (flags(data_dir=glue_dir) if "--task_name" in words else [])
+        small_grid = flags(tasks="tickets.csv", heads="cls", seeds=1, workers=0)
+        words += flags(push_to_hub=False) if words[0] == "train" else small_grid
     before = set(here.iterdir())
     assert main(words) == 0
     assert set(here.iterdir()) > before or words[0] == "refresh"

@@ -17,6 +17,7 @@ from maxpoolbert import MaxPoolBertForSequenceClassification, UserError, recipe_
 from maxpoolbert.forward import run_model
 from maxpoolbert.tokens import pad, tokenize
 from maxpoolbert.training import frozen, recipes
+from maxpoolbert.training.lora import add_lora
 from maxpoolbert.training.matching import shared_tokens
 from maxpoolbert.training.probe import learn_from_new_rows, names_as_texts, start_from_probe
 from maxpoolbert.training.recipes import choose_recipe
@@ -135,6 +136,50 @@ def test_scarce_rows_are_learned_from_after_they_are_scored(train, reviews, tmp_
     changed = {name for name in first if not torch.equal(first[name], second[name])}
     assert changed == {"classifier.projection.weight", "classifier.projection.bias"}
     assert "learned from them too" in (reused.output_dir / "README.md").read_text()
+
+
+def test_a_limit_on_the_training_rows_holds(train, reviews):
+    assert "learned from them" not in (train(reviews, max_train_samples=10).output_dir / "README.md").read_text()
+
+
+def own_rows(labels, second_texts=None):
+    texts = [row["text"] for row in toy_data.reviews(len(labels))]
+    pairs = zip(texts, second_texts or [None] * len(texts), labels, strict=True)
+    return [{**tiny.tokenizer()(text, second), "label": label} for text, second, label in pairs]
+
+
+def test_a_loaded_head_is_kept_and_layers_that_are_thawed_learn(tmp_path):
+    tiny.classifier().save_pretrained(tmp_path)
+    model = MaxPoolBertForSequenceClassification.from_pretrained(tmp_path)
+    before = copy.deepcopy(model.state_dict())
+    trainer = recipe_trainer(model, tiny.tokenizer(), own_rows([0, 1, 2] * 4), output_dir=tmp_path, max_steps=2)
+    assert_close(model.state_dict(), before)
+    model.requires_grad_(True)
+    trainer.train()
+    lowest = "backbone.encoder.layer.0.output.dense.weight"
+    assert not torch.equal(model.state_dict()[lowest], before[lowest])
+
+
+def test_a_regression_head_is_kept_for_its_own_target_and_restarted_for_a_skewed_one(tmp_path):
+    model, seconds = tiny.classifier(num_labels=1), ["", *["a film"] * 11]
+    model.is_fine_tuned = True
+    rows = tokenize(tiny.tokenizer(), [*zip((row["text"] for row in toy_data.reviews(12)), seconds, strict=True)])[0]
+    values = run_model(model, rows)[:, 0].tolist()
+    trainer = recipe_trainer(model, tiny.tokenizer(), own_rows(values, seconds), output_dir=tmp_path)
+    assert model.config.logit_offset is None
+    assert "compute_loss" in vars(trainer)  # One empty text does not make these single texts.
+    recipe_trainer(model, tiny.tokenizer(), own_rows([1.0] * 11 + [12e3], seconds), output_dir=tmp_path)
+    assert run_model(model, rows) == pytest.approx(1001, abs=1)
+    with pytest.raises(UserError, match="Standardise"):
+        recipe_trainer(add_lora(model, rank=2, alpha=2, dropout=0), tiny.tokenizer(), own_rows([500.0, 900.0]))
+
+
+@pytest.mark.parametrize("family", ["mpnet", "deberta-v2", "modernbert"])
+def test_backward_stops_above_the_frozen_layers(family):
+    model = tiny.classifier(family)
+    frozen.freeze_lower_layers(model.backbone, 1)
+    states = model(**tiny.batch(model), output_hidden_states=True).hidden_states
+    assert [layer.requires_grad for layer in states] == [False, False, True, True, True]
 
 
 @pytest.mark.parametrize("padding", [False, "max_length"])

@@ -38,12 +38,12 @@ def folder(tmp_path):
     """Its code leaves a file named `ran` beside the folder."""
     folder = shutil.copytree(stored.CHECKPOINT, tmp_path / "model")
     append(folder, f"open({str(tmp_path / 'ran')!r}, 'w').close()")
-    (folder / "retired_maxpoolbert.py").touch()
+    (folder / "train_maxpoolbert.py").touch()
     return folder
 
 
 def test_only_the_code_is_replaced_and_only_once(folder):
-    rest = {name: data for name, data in contents(folder).items() if not name.endswith(".py")}
+    rest = {name: data for name, data in contents(folder).items() if name not in INSTALLED}
     assert refresh(folder, trust_remote_code=True).startswith("Refreshed")
     assert (folder.parent / "ran").exists()
     assert contents(folder) == rest | INSTALLED

@@ -62,7 +62,9 @@ def test_predict_gives_the_stored_answers(folder):
 
 
 def test_training_starts_from_every_weight(train, reviews):
-    folder = train(reviews, model_name_or_path=stored.CHECKPOINT, learning_rate=1e-6, max_steps=2).output_dir
+    folder = train(
+        reviews, validation=reviews, model_name_or_path=stored.CHECKPOINT, learning_rate=1e-6, max_steps=2
+    ).output_dir
     before, after = (load_file(path / "model.safetensors") for path in (stored.CHECKPOINT, folder))
     assert_close(after, before, atol=1e-4, rtol=0)
     assert not torch.equal(after["classifier.projection.weight"], before["classifier.projection.weight"])

@@ -44,6 +44,7 @@ class LoadedTask:
             if not per_class and count < least:
                 raise UserError(f"{task.name} needs at least {least} training rows. Raise --train_sizes.")
             task.train = subsample(task.train, task.problem, count, per_class=per_class, seed=seed)
+            task.is_subsampled = True
         return task
 
 

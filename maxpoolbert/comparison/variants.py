@@ -52,7 +52,7 @@ class Variants:
             self._configs[backbone] = stored_config(options)
 
         head, usual = HEADS[flags["head"]], inspect.signature(MaxPoolBertConfig.__init__).parameters
-        applies = {"num_pooled_layers": head.layers != "last", "num_pooling_heads": head.tokens == "attention"}
+        applies = head.settings
         flags = {name: self._configs[backbone].get(name, usual[name].default) for name in applies} | flags
         applies |= dict.fromkeys(_LORA, options.use_lora)
         flags = {name: value for name, value in flags.items() if applies.get(name, True)}

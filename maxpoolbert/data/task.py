@@ -40,6 +40,7 @@ class Task:
     validation: dict[str, Split] = field(default_factory=dict)
     test: dict[str, Split] = field(default_factory=dict)
     validation_is_ours: bool = False  # Cut from the training rows, so a run may choose by it.
+    is_subsampled: bool = False  # The user limited the training rows, so no other rows may be learned from.
     label_column: str = "label"
     glue_name: str | None = None
     hub_dataset: str | None = None

@@ -35,7 +35,7 @@ def hardware_arguments(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def training_arguments(output_dir: str, recipe: dict[str, Any], given: dict[str, Any]) -> TrainingArguments:
-    defaults = hardware_arguments(given) | {
+    defaults: dict[str, Any] = hardware_arguments(given) | {
         "per_device_eval_batch_size": 64,
         "logging_steps": 0.02,
         "logging_nan_inf_filter": False,  # It hides a NaN loss, and waits for the device at every step.
@@ -59,7 +59,12 @@ def training_arguments(output_dir: str, recipe: dict[str, Any], given: dict[str,
         arguments = TrainingArguments(**settings)
     if arguments.device.type == "cpu":
         use_all_cores()
-    if arguments.n_gpu > 1:  # Trainer would use DataParallel, which multiplies the batch and skips mixed precision.
+    use_one_gpu(arguments)
+    return arguments
+
+
+def use_one_gpu(arguments: TrainingArguments) -> None:
+    """Without a launcher Trainer would use DataParallel, which multiplies the batch and skips mixed precision."""
+    if arguments.n_gpu > 1:
         say(f"Using one of {arguments.n_gpu} GPUs. To use them all, start this with `accelerate launch`.")
         arguments._n_gpu = 1
-    return arguments

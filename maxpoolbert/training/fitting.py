@@ -13,9 +13,8 @@ from maxpoolbert.errors import UserError, explained
 from maxpoolbert.files import staging_folder
 from maxpoolbert.forward import run_model
 from maxpoolbert.metrics import metric_names
-from maxpoolbert.problems import Problem
 from maxpoolbert.tokens import NO_LENGTH_LIMIT
-from maxpoolbert.training.applying import adapt_trainer, has_other_target, prepare_first_step, scale_to_target
+from maxpoolbert.training.applying import adapt_trainer, prepare_first_step
 from maxpoolbert.training.arguments import user_schedules_saves
 from maxpoolbert.training.building import build_model
 from maxpoolbert.training.callbacks import DIVERGED, AfterSave, LossInProgressBar, TimedCheckpoints
@@ -88,19 +87,18 @@ def fit(plan: Plan, trainer: Trainer, repository: HubRepository | None) -> tuple
 
 def _start(plan: Plan, trainer: Trainer) -> _Start | None:
     """Returns the start if it is a working model that the validation rows may prefer to the fine-tuned one."""
-    task, config = plan.task, plan.model.config
+    task = plan.task
     assert task.train is not None and task.train.labels is not None
-    labels, is_regression = task.train.labels, task.problem is Problem.REGRESSION
-    new_head = not plan.model.is_fine_tuned or (
-        is_regression and not task.glue_name and has_other_target(config, labels)
+    is_fitted = prepare_first_step(
+        trainer,
+        plan.recipe,
+        plan.tokenizer,
+        plan.train_rows,
+        task.train.labels,
+        evaluated=plan.validation_rows.get("", []) if plan.args.eval_strategy != "no" else [],
+        scales_target=plan.request.options.recipe == "auto" or not task.glue_name,
     )
-    if new_head and is_regression and (plan.request.options.recipe == "auto" or not task.glue_name):
-        scale_to_target(config, labels)
-    evaluated = plan.validation_rows.get("", []) if plan.args.eval_strategy != "no" else []
-    prepare_first_step(
-        trainer, plan.recipe, plan.tokenizer, plan.train_rows, labels, evaluated=evaluated, new_head=new_head
-    )
-    if not (new_head and plan.recipe.starts_from_probe and task.validation_is_ours):
+    if not (is_fitted and task.validation_is_ours):
         return None
     with trainer.accelerator.autocast():
         logits = run_model(plan.model, plan.validation_rows[""])

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from configuration_maxpoolbert import HEADS
 from maxpoolbert.forward import input_batches
 from maxpoolbert.tokens import TokenRow
 from maxpoolbert.training.sharing import shared
@@ -20,26 +19,32 @@ _BUDGET_BYTES = 2e9
 
 def most_frozen_layers(model: Any) -> int:
     """The layers below those that the head pools. It is 0 where layers are no plain list, as ALBERT's shared one."""
-    config = model.config
-    pooled = 1 if HEADS[config.head].layers == "last" else config.num_pooled_layers
-    return max(0, len(_layers(model.backbone)) - pooled)
+    return max(0, len(_layers(model.backbone)) - model.config.layers_read)
 
 
 def freeze_lower_layers(backbone: Any, count: int) -> None:
-    """The embeddings and `count` layers. They lose their dropout, so that a row's states never change."""
+    """Only the layers above the first `count` learn. Those below lose their dropout, so their states are fixed."""
     layers = _layers(backbone)
-    below = [getattr(backbone, name) for name in ("embeddings", "embeddings_project") if hasattr(backbone, name)]
-    for part in [*below, *layers[:count]]:
-        part.requires_grad_(False)
-        for module in part.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0
+    # A weight that all layers share, such as MPNet's position bias, would make backward run through every layer.
+    for weights in set(backbone.parameters()) - set(layers[count:].parameters()):
+        weights.requires_grad_(False)
+    for module in [*getattr(backbone, "embeddings", nn.Identity()).modules(), *layers[:count].modules()]:
+        if isinstance(module, nn.Dropout):
+            module.p = 0
 
 
-def _layers(backbone: Any) -> list[nn.Module]:
+def frozen_digest(backbone: nn.Module) -> bytes:
+    digest = hashlib.sha256()
+    for weights in backbone.parameters():
+        if not weights.requires_grad:
+            digest.update(weights.cpu().view(torch.uint8).numpy())
+    return digest.digest()
+
+
+def _layers(backbone: Any) -> nn.ModuleList:
     depth = backbone.config.num_hidden_layers
     lists = (module for module in backbone.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
-    return list(next(lists, []))
+    return next(lists, nn.ModuleList())
 
 
 @dataclass(repr=False)
@@ -48,6 +53,7 @@ class KnownStates:
 
     count: int
     dtype: torch.dtype
+    weights: bytes  # The `frozen_digest` that they hold for.
     by_window: dict[bytes, Tensor] = field(default_factory=dict)
 
     def __call__(self, inputs: Mapping[str, Tensor], mask: Tensor) -> tuple[int, Tensor] | None:
@@ -66,9 +72,11 @@ def compute_frozen_layers(model: Any, count: int, rows: Sequence[TokenRow], *, p
     if not count or not layers or size > _BUDGET_BYTES:
         return None
 
+    weights = frozen_digest(model.backbone)
+
     @torch.no_grad()
     def compute() -> KnownStates:
-        known = KnownStates(count, model.dtype)
+        known = KnownStates(count, model.dtype, weights)
         for _, batch in input_batches(model, rows, progress="Frozen layers" if progress else None):
             mask = batch.pop("attention_mask")
             inputs, windows = model.split_into_windows(batch, mask)
@@ -79,12 +87,7 @@ def compute_frozen_layers(model: Any, count: int, rows: Sequence[TokenRow], *, p
         return known
 
     def key() -> tuple[Any, ...]:
-        digest = hashlib.sha256()
-        for weights in (weights for weights in model.backbone.parameters() if not weights.requires_grad):
-            digest.update(weights.cpu().view(torch.uint8).numpy())
-        for row in rows:
-            digest.update(row["input_ids"].tobytes())
-        return digest.digest(), count, kept_as, model.window_size
+        return weights, count, kept_as, model.window_size, tuple(row["input_ids"].tobytes() for row in rows)
 
     return shared("frozen layers", key, compute)
 

@@ -22,6 +22,7 @@ def shared_tokens(input_ids: Tensor, words: Tensor, separator_id: int) -> Tensor
 def add_matching_loss(trainer: Any, tokenizer: Any) -> None:
     """Wraps the trainer's own `compute_loss`, so that label smoothing and a user's subclass keep working."""
     task_loss, width = trainer.compute_loss, trainer.model.config.hidden_size
+    window = trainer.model.window_size
     signs = torch.randint(2, (width,), generator=torch.Generator().manual_seed(0)) * 2 - 1
     direction = (signs / width**0.5).to(trainer.args.device)
     special_ids = torch.tensor(tokenizer.all_special_ids, device=trainer.args.device)
@@ -31,10 +32,15 @@ def add_matching_loss(trainer: Any, tokenizer: Any) -> None:
             return task_loss(model, inputs, return_outputs=return_outputs, **options)
         loss, outputs = task_loss(model, {**inputs, "output_token_states": True}, return_outputs=True, **options)
         words = ~torch.isin(inputs["input_ids"], special_ids)
+        if inputs["input_ids"].shape[1] > window:  # The texts of a longer row never meet in one window.
+            words &= inputs["attention_mask"].sum(1, keepdim=True) <= window
         targets = shared_tokens(inputs["input_ids"], words, tokenizer.sep_token_id)
         scores = outputs["token_states"].float() @ direction
         errors = functional.binary_cross_entropy_with_logits(scores, targets.float(), reduction="none")
-        loss = loss + (errors * words).sum() / words.sum().clamp(min=1)
+        # Trainer leaves the division for gradient accumulation to a user's own loss function.
+        is_scaled = trainer.loss_is_scaled_for_ga or trainer.compute_loss_func is not None
+        batches = trainer.current_gradient_accumulation_steps if is_scaled else 1
+        loss = loss + (errors * words).sum() / words.sum().clamp(min=1) / batches
         return (loss, outputs) if return_outputs else loss
 
     trainer.compute_loss = compute_loss

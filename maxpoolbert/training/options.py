@@ -19,7 +19,9 @@ class Options:
         "auto",
         choices=("auto", "standard"),
     )
-    frozen_layers: int | None = _flag("How many lower layers stay as they are. The recipe chooses by default.")
+    frozen_layers: int | None = _flag(
+        "How many lower layers stay as they are. 0 freezes nothing. By default, the recipe chooses."
+    )
     matching_loss: bool | None = _flag("For pairs: also learn which tokens both texts hold. On under auto.")
 
     train_file: str | None = _flag("Labelled texts: CSV, TSV, JSON Lines, JSON, Parquet or xlsx.")

@@ -7,13 +7,15 @@ from transformers import Trainer, TrainingArguments
 
 from maxpoolbert.console import say
 from maxpoolbert.errors import UserError
+from maxpoolbert.problems import Problem
 from maxpoolbert.tokens import TokenRow
-from maxpoolbert.training.applying import adapt_trainer, has_other_target, prepare_first_step, scale_to_target
-from maxpoolbert.training.arguments import hardware_arguments
+from maxpoolbert.training.applying import adapt_trainer, prepare_first_step
+from maxpoolbert.training.arguments import hardware_arguments, use_one_gpu
 from maxpoolbert.training.flags import field_names
 from maxpoolbert.training.recipes import choose_recipe
 
 _RECIPE_FLAGS = ("frozen_layers", "matching_loss")
+_LARGEST_PLAIN_TARGET = 10
 
 
 def recipe_trainer(
@@ -31,20 +33,20 @@ def recipe_trainer(
     given = {name: options.pop(name) for name in field_names(TrainingArguments) if name in options}
     flags = given | {name: options.pop(name) for name in _RECIPE_FLAGS if name in options}
     rows, labels = _read(train_dataset)
-    pairs = all((row["input_ids"] == tokenizer.sep_token_id).sum() > 1 for row in rows)
-    lengths = [len(row["input_ids"]) for row in rows]
-    recipe = choose_recipe("auto", model, lengths, flags, lora=hasattr(model, "peft_config"), pairs=pairs)
+    lora, lengths = hasattr(model, "peft_config"), [len(row["input_ids"]) for row in rows]
+    # The target's units are kept in the config, which peft does not save.
+    if lora and model.config.problem_type == Problem.REGRESSION and np.abs(labels).max() > _LARGEST_PLAIN_TARGET:
+        raise UserError("An adapter cannot store a target's units. Standardise the labels, or use maxpoolbert.train().")
+    pairs = np.median([(row["input_ids"] == tokenizer.sep_token_id).sum() for row in rows]) > 1
+    recipe = choose_recipe("auto", model, lengths, flags, lora=lora, pairs=bool(pairs))
     args = TrainingArguments(**hardware_arguments(given) | recipe.arguments | given)
+    use_one_gpu(args)
     trainer = trainer_class(model=model, args=args, train_dataset=train_dataset, processing_class=tokenizer, **options)
     adapt_trainer(trainer, recipe, tokenizer)
-    chosen = recipe.arguments | {name: getattr(recipe, name) for name in _RECIPE_FLAGS}
-    say("Settings: " + ", ".join(f"{name} {flags.get(name, value)}" for name, value in chosen.items()))
-
-    is_regression = model.config.problem_type == "regression"
-    new_head = not model.is_fine_tuned or (is_regression and has_other_target(model.config, labels))
-    if new_head and is_regression:
-        scale_to_target(model.config, labels)
-    prepare_first_step(trainer, recipe, tokenizer, rows, labels, new_head=new_head)
+    chosen = {name: given.get(name, value) for name, value in recipe.arguments.items()}
+    chosen |= {name: getattr(recipe, name) for name in _RECIPE_FLAGS}
+    say("Settings: " + ", ".join(f"{name} {value}" for name, value in chosen.items()))
+    prepare_first_step(trainer, recipe, tokenizer, rows, labels, scales_target=not lora)
     return trainer
 
 

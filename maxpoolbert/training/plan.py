@@ -70,7 +70,7 @@ def make_plan(request: Request, task: Task | None = None) -> Plan:
     recipe, fingerprint, resume_from = Recipe({}), "", None
     if task.train:
         lengths = [len(row["input_ids"]) for row in train_rows]
-        pairs = len(task.text_columns) == 2
+        pairs = len(task.text_columns) == 2 and tokenizer.sep_token_id is not None
         flags = {name: value for name, value in vars(options).items() if value is not None} | given
         recipe = choose_recipe(options.recipe, model, lengths, flags, lora=options.use_lora, pairs=pairs)
         fingerprint = request.fingerprint(task.train)

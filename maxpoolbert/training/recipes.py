@@ -70,7 +70,7 @@ def choose_recipe(
     return Recipe(
         arguments,
         frozen,
-        freezes_words=True,
+        freezes_words=given.get("frozen_layers") != 0,
         starts_from_probe=not compares,  # A mean over both texts cannot compare them: a random head does better.
         matching_loss=matching,
         reuses_validation=is_scarce and not compares,

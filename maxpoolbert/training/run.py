@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from maxpoolbert.console import quiet_libraries, say
-from maxpoolbert.data.submission import add_to_submission
 from maxpoolbert.errors import lost_process_explained
 from maxpoolbert.files import written_whole
-from maxpoolbert.inference.checkpoint import CheckpointClassifier
-from maxpoolbert.inference.prediction import predict_to_file
 from maxpoolbert.report import write_report
 from maxpoolbert.tables import TableSource
 from maxpoolbert.training.arguments import user_schedules_saves
 from maxpoolbert.training.card import headline_scores, hub_name
 from maxpoolbert.training.fitting import fit, prepare_trainer
-from maxpoolbert.training.folder import PREDICTIONS_FILE, REPORT_FILE, RESULTS_FILE, SCORING_REPORT_FILE
+from maxpoolbert.training.folder import REPORT_FILE, RESULTS_FILE, SCORING_REPORT_FILE
 from maxpoolbert.training.hub import HubRepository
 from maxpoolbert.training.plan import Plan, make_plan, tokenize_split
+from maxpoolbert.training.predictions import write_predictions
 from maxpoolbert.training.probe import learn_from_new_rows
 from maxpoolbert.training.request import Request
 from maxpoolbert.training.saving import save_model
@@ -70,7 +68,7 @@ def _run_main_process(plan: Plan, trainer: Any, started: float) -> TrainingResul
         + ", ".join(f"{metric} {value:.4f}" for metric, value in values.items())
         for name, values in headline_scores(task, results).items()
     ]
-    lines += scoring.warnings + _predict_test_rows(plan, scoring)
+    lines += scoring.warnings + write_predictions(plan, scoring)
     if trainer or scoring.evaluations:
         task.notes += scoring.warnings
         thresholds = scoring.model.config.label_thresholds
@@ -118,7 +116,8 @@ def _score(plan: Plan, scoring: Scoring) -> None:
     calibrates = plan.request.trains and not task.glue_name  # A GLUE dev set is reported, so nothing is fitted on it.
     for suffix, split in task.validation.items():
         scoring.run("eval", suffix, split, plan.validation_rows[suffix], calibrates=calibrates)
-    if plan.recipe.reuses_validation and task.validation_is_ours and not plan.args.load_best_model_at_end:
+    are_spare = task.validation_is_ours and not task.is_subsampled
+    if plan.recipe.reuses_validation and are_spare and not plan.args.load_best_model_at_end:
         _learn_from_validation_rows(plan, scoring)
     for suffix, split in task.test.items():
         if split.labels is not None:
@@ -153,24 +152,3 @@ def _write_results(plan: Plan, results: dict[str, float]) -> None:
     earlier = json.loads(path.read_bytes()) if is_own_folder else {}
     with written_whole(path) as staged:
         staged.write_text(json.dumps(earlier | results, indent=2, sort_keys=True) + "\n")
-
-
-def _predict_test_rows(plan: Plan, scoring: Scoring) -> list[str]:
-    task, options = plan.task, plan.request.options
-    if not task.test:
-        return []
-    if task.glue_name:
-        rows = {suffix: tokenize_split(plan.tokenizer, task, split, "test") for suffix, split in task.test.items()}
-        answers = {suffix: scoring.run("predict", suffix, split, rows[suffix]) for suffix, split in task.test.items()}
-        path = Path(options.submission_file or plan.folder.path / "glue_submission.zip")
-        missing = add_to_submission(path, task.glue_name, answers)
-        rest = f" (the server also wants {', '.join(missing)}: give those runs this --submission_file)"
-        return [f"Submission: {path}{rest if missing else ''}"]
-    path = plan.folder.path / PREDICTIONS_FILE
-    model = CheckpointClassifier.of(scoring.model, plan.tokenizer)
-    if options.max_predict_samples is None:
-        text, pair, *_ = [*task.text_columns, None]
-        predict_to_file(model, plan.tables["test"], path, text_column=text, text_pair_column=pair)
-    else:
-        predict_to_file(model, [texts if len(texts) > 1 else texts[0] for texts in task.test[""].texts], path)
-    return [f"Predictions: {path}"]

@@ -27,6 +27,7 @@ class Scoring:
     scores: dict[str, float] = field(default_factory=dict)
     evaluations: list[Evaluation] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    test_logits: dict[bytes, np.ndarray] = field(default_factory=dict)  # By the labelled test rows' token ids.
 
     def run(
         self, prefix: str, suffix: str, split: Split, rows: list[TokenRow], *, calibrates: bool = False
@@ -43,6 +44,8 @@ class Scoring:
         if split.labels is None:
             return answers
 
+        if prefix == "predict":
+            self.test_logits.update(zip((row["input_ids"].tobytes() for row in rows), logits, strict=True))
         scores = score(self.task, split.labels, answers)
         scores["loss"] = self.model.compute_loss(torch.from_numpy(logits), torch.from_numpy(split.labels)).item()
         if problem is Problem.SINGLE_LABEL:

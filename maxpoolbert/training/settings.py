@@ -19,8 +19,7 @@ def describe_settings(
     precision = {"no": "float32"}.get(args.mixed_precision, f"{args.mixed_precision} with float32 weights")
     settings = {
         "head": config.head,
-        "num_pooled_layers": config.num_pooled_layers if head.layers != "last" else None,
-        "num_pooling_heads": config.num_pooling_heads if head.tokens == "attention" else None,
+        **{name: getattr(config, name) for name, applies in head.settings.items() if applies},
         "recipe": options.recipe,
         "frozen_layers": recipe.frozen_layers or None,
         "matching_loss": recipe.matching_loss or None,

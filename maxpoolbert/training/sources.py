@@ -66,6 +66,7 @@ def cut_task(whole: Task, options: Options, stages: set[str], *, seed: int) -> T
         task.validation, task.validation_is_ours = {"": held} if held else {}, bool(held)
         if not held:
             task.notes.append("There are too few rows for a validation split, so the model is not scored.")
+    task.is_subsampled = options.max_train_samples is not None
     task.train = task.train and task.train.head(options.max_train_samples)
     task.validation = {suffix: split.head(options.max_eval_samples) for suffix, split in task.validation.items()}
     task.test = {suffix: split.head(options.max_predict_samples) for suffix, split in task.test.items()}

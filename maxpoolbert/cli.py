@@ -14,6 +14,7 @@ from maxpoolbert.files import written_whole
 from maxpoolbert.training.flags import Parser, parse_boolean, parse_training_flags
 
 _MODEL_HELP = "A model's folder or Hub name."
+_MODEL_OR_EXPORT_HELP = "A model's folder or Hub name, or an export."
 
 
 def _train(argv: Sequence[str], program: str) -> None:
@@ -39,7 +40,7 @@ def _compare(argv: Sequence[str], program: str) -> None:
 def _predict(argv: Sequence[str], program: str) -> None:
     """Add `prediction` and `confidence` columns to a file."""
     parser = Parser(prog=program, description=_predict.__doc__)
-    parser.add_argument("model", help="A model's folder or Hub name, or an export.")
+    parser.add_argument("model", help=_MODEL_OR_EXPORT_HELP)
     parser.add_argument("data", metavar="input", nargs="?", default="-", help="A table; standard input by default.")
     parser.add_argument("--output", default="-", help="A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file to write.")
     parser.add_argument("--text_column", help="By default, the column that the model was trained on.")
@@ -57,7 +58,7 @@ def _predict(argv: Sequence[str], program: str) -> None:
 def _explain(argv: Sequence[str], program: str) -> None:
     """Show which words drove a prediction, and which layers won the maximum."""
     parser = Parser(prog=program, description=_explain.__doc__)
-    parser.add_argument("model", help=_MODEL_HELP)
+    parser.add_argument("model", help=_MODEL_OR_EXPORT_HELP)
     parser.add_argument("text")
     parser.add_argument("text_pair", nargs="?", help="The second text, for a model of pairs.")
     parser.add_argument("--label", help="Explain this label in place of the predicted one.")

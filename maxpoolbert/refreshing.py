@@ -71,7 +71,10 @@ def refresh(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -
         )
     with explained(f"Cannot write to {model}, so nothing was changed", "Check its permissions and the free space."):
         _replace_code(folder, old, new)
-    return f"Refreshed the code in {model}. Its logits moved by at most {(after - before).abs().max():.1g}."
+    moved = (after - before).abs().max()
+    return (
+        f"Refreshed the code in {model}. Its logits {f'moved by at most {moved:.1g}' if moved else 'did not change'}."
+    )
 
 
 def _load_with_installed_code(folder: Path) -> Any:

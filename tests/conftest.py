@@ -11,6 +11,10 @@ def pytest_collection_finish():
     gc.freeze()  # Every run collects garbage, which would take 0.3 s to visit the libraries' objects.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Extension modules would report the frozen objects as leaks.
+
+
 @pytest.fixture(scope="session")
 def backbone(tmp_path_factory):
     import tiny

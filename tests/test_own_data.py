@@ -262,3 +262,13 @@ def test_placeholder_test_labels_are_not_classes(placeholder):
 
 def test_an_unused_text_column_is_named():
     assert "'subject' is not used" in load({"text": TEXTS, "subject": TEXTS, "label": ["a", "b"] * 30}).notes[0]
+
+
+def test_a_label_with_one_row_is_pointed_out(train, tmp_path, capsys):
+    train(toy_data.write_csv(tmp_path / "slip.csv", [*toy_data.reviews(40), {"text": "so good", "label": "positve"}]))
+    assert "'positve' (line 42, perhaps 'positive')" in capsys.readouterr().err
+
+
+def test_files_that_name_their_texts_differently_are_told_to_agree(train, reviews, tmp_path):
+    with pytest.raises(UserError, match="Use the same name in both"):
+        train(reviews, test=toy_data.write_csv(tmp_path / "inbox.csv", [{"id": 1, "message": "so good"}]))

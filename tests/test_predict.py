@@ -76,6 +76,13 @@ def test_standard_input_to_standard_output(model, monkeypatch, capsys):
     assert "only column" in printed.err
 
 
+def test_a_first_row_that_may_be_a_text_is_not_dropped(model, tmp_path):
+    (tmp_path / "lines.txt").write_text("a good film\nso very dull\n")
+    with pytest.raises(UserError, match="a text or the column's name"):
+        predict(model, tmp_path / "lines.txt")
+    assert len(predict(model, tmp_path / "lines.txt", text_column="a good film")) == 1
+
+
 def test_no_rows_and_no_texts(model):
     assert predict(model, []) == []
     assert predict(model, [None, " ", math.nan]) == [

@@ -89,7 +89,8 @@ def headline(summary: Summary) -> str:
     if not verdicts:
         return "No variant has finished a seed together with its baseline, so there is nothing to compare."
     counts = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in ("better", "worse", "cannot tell"))
-    return f"Against the baseline: {counts}."
+    advice = " More seeds, more scored rows or fewer comparisons narrow an interval." * bool(verdicts["cannot tell"])
+    return f"Against the baseline: {counts}.{advice}"
 
 
 def notes_of(table: Table) -> list[str]:

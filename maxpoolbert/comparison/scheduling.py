@@ -72,7 +72,8 @@ class Schedule:
             elif run.error is not None:
                 outcome = f"FAILED. {run.error} Log: {folder.log(run)}"
             else:
-                outcome = f"{run.task.metrics[0]} {run.score(run.task.metrics[0]):.4f}" + ", collapsed" * run.collapsed
+                metric = run.task.metrics[0]
+                outcome = f"{metric} {100 * run.score(metric):.2f}" + ", collapsed" * run.collapsed
                 if is_ours:
                     self.estimated += self.seconds[run.series]
                     self.spent += time.monotonic() - started

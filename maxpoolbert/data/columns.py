@@ -84,8 +84,12 @@ def is_prose(rows: Sequence[Row], column: int) -> bool:
     """Mostly distinct values of several words, or of several letters of a script that uses no spaces."""
     cells = (row.cells[column] for row in rows[:: max(1, len(rows) // 1000)])
     texts = [text for cell in cells if isinstance(cell, str) and (text := clean_text(cell))]
-    wordy = [text for text in texts if len(_WORD.findall(text[:200])) >= 3]
+    wordy = [*filter(has_several_words, texts)]
     return 2 * len(wordy) > len(texts) and 4 * len(set(texts)) > len(texts)
+
+
+def has_several_words(text: str) -> bool:
+    return len(_WORD.findall(text[:200])) >= 3
 
 
 def _doubt(table: Table, what: str, candidates: Sequence[int], flag: str) -> UserError:

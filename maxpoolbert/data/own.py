@@ -1,5 +1,6 @@
 """Builds a task from the user's own tables."""
 
+import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,9 @@ def load_own(
             unused = [name for i, name in enumerate(table.columns) if i not in (*texts, *labels) and is_prose(rows, i)]
             if unused and len(texts) == 1:
                 notes.append(f"The text in {unused[0]!r} is not used. To use it, set --text_pair_column.")
+        elif missing := [name for name in text_columns if table.find(name) is None]:
+            first = next(iter(stages.values())).split.source
+            raise UserError(f"{table.name} has no column {missing[0]!r}, as {first} does. Use the same name in both.")
         stages[stage] = _read_rows(table, rows, text_columns, label_columns, notes, is_test=stage == "test")
 
     if "test" in stages and _holds_placeholders(stages["test"].cells, next(iter(stages.values())).cells, label_names):
@@ -178,6 +182,8 @@ def _check_training_rows(task: Task, train: Split) -> None:
             f"Every row of {train.source} has the same {task.label_column!r}, so there is nothing to learn. "
             "Add rows with other labels, or check --label_column."
         )
+    if task.problem is Problem.SINGLE_LABEL:
+        task.notes += _lone_labels(task.label_names, labels, train)
     conflicts = [group for group in copies(train) if len(group) > 1 and (labels[group] != labels[group[0]]).any()]
     if conflicts:
         lines = [train.lines[index] for group in conflicts for index in group]
@@ -189,6 +195,21 @@ def _check_training_rows(task: Task, train: Split) -> None:
             task.notes.append(
                 f"{split.source}: {_count(lines)} also in the training set, flattering the score ({_lines(lines)})."
             )
+
+
+def _lone_labels(names: Sequence[str], labels: np.ndarray, train: Split) -> list[str]:
+    """A label with one row, among labels with many, is often a slip."""
+    counts = np.bincount(labels, minlength=len(names))
+    lone, common = np.flatnonzero(counts[labels] == 1), [name for name, n in zip(names, counts, strict=True) if n > 1]
+    if not 0 < 10 * len(lone) <= len(labels):
+        return []
+    found = []
+    for row in lone[:10]:
+        name = names[labels[row]]
+        guess = "".join(f", perhaps {other[:40]!r}" for other in difflib.get_close_matches(name, common, 1, 0.85))
+        found.append(f"{name[:40]!r} (line {train.lines[row]}{guess})")
+    rest = f" and {len(lone) - 10:,} more" if len(lone) > 10 else ""
+    return [f"{train.source}: labels with a single row, each now a class of its own: {', '.join(found)}{rest}."]
 
 
 def _count(lines: Sequence[int]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from maxpoolbert.console import say
+from maxpoolbert.data.columns import has_several_words
 from maxpoolbert.errors import UserError
 from maxpoolbert.inference.classifier import Classifier
 from maxpoolbert.tables import Table, TableSource, open_table
@@ -29,6 +30,11 @@ def open_texts(
         return
     with open_table(data, expected_columns=names) as table:
         if len(table.columns) == len(names) == 1 and not text_column and table.find(names[0]) is None:
+            if has_several_words(table.columns[0]):
+                raise UserError(
+                    f"Cannot tell whether the first row of {table.name}, {table.columns[0][:60]!r}, is a text or the "
+                    f"column's name. Put the line {names[0]!r} above the texts, or give the name as --text_column."
+                )
             say(f"Reading the only column of {table.name}. Its first row, {table.columns[0][:60]!r}, is its name.")
             names = table.columns
         indices = [_find(table, name, flag) for name, flag in zip(names, FLAGS, strict=False)]

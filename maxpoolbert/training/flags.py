@@ -17,6 +17,13 @@ _REPLACED = {
     "evaluation_strategy": "--eval_strategy",
     "no_cuda": "--use_cpu",
 }
+_GUESSES = {
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "lr": "learning_rate",
+    "model": "model_name_or_path",
+    "k": "num_pooled_layers",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,6 +44,8 @@ def parse_training_flags(argv: Sequence[str], program: str) -> dict[str, Any]:
         flags, rest = _trainer_parser(program).parse_known_args(
             ["--help" if word == "--help_trainer" else word for word in rest], flags
         )
+    if rest and not rest[0].startswith("-"):
+        raise UserError(f"{rest[0]!r} belongs to no flag. Give a file of labelled texts as --train_file.")
     if rest:
         raise unknown_flag(rest[0].partition("=")[0].lstrip("-"))
     return vars(flags)
@@ -48,7 +57,7 @@ def unknown_flag(name: str) -> UserError:
     if name in _REPLACED:
         return UserError(f"transformers 5 has no --{name}. Use {_REPLACED[name]}.")
     known = [*field_names(Options), *field_names(TrainingArguments)]
-    guess = difflib.get_close_matches(name, known, n=1)
+    guess = [_GUESSES[name]] if name in _GUESSES else difflib.get_close_matches(name, known, n=1)
     return UserError(f"Unknown flag {name!r}. {f'Did you mean --{guess[0]}?' if guess else 'See --help.'}")
 
 
@@ -59,10 +68,11 @@ def field_names(dataclass: Any) -> Iterable[str]:
 def _own_parser(program: str) -> Parser:
     parser = Parser(
         prog=program,
-        usage="%(prog)s [--train_file FILE | --task_name TASK] --output_dir DIR [flags]",
+        usage="%(prog)s [--train_file FILE | --task_name TASK] [--output_dir DIR] [flags]",
         description="Fine-tunes an encoder with a MaxPoolBERT head. With no data, it trains on a bundled sample.",
-        epilog="Every flag of TrainingArguments works too, such as --learning_rate, --seed, --do_predict, "
-        "--push_to_hub and --bf16 false. --help_trainer lists them.",
+        epilog="Every flag of TrainingArguments works too, such as --learning_rate, --num_train_epochs, "
+        "--per_device_train_batch_size, --seed, --do_predict, --push_to_hub and --bf16 false. "
+        "--help_trainer lists them.",
         argument_default=argparse.SUPPRESS,
     )
     for field in dataclasses.fields(Options):

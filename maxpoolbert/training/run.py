@@ -127,7 +127,10 @@ def _score(plan: Plan, scoring: Scoring) -> None:
 def _learn_from_validation_rows(plan: Plan, scoring: Scoring) -> None:
     validation = scoring.evaluations[0]
     learn_from_new_rows(scoring.model, plan.train_rows, plan.validation_rows[""], validation.labels)
-    note = "Rows are scarce, so once the validation rows were scored, the model's last layer learned from them too."
+    note = (
+        "Rows are scarce, so once the validation rows were scored, the model's last layer learned from them too. "
+        "The validation figures describe the model before that."
+    )
     say(note)
     validation.caveat = f"{validation.caveat} {note}".lstrip()
 

@@ -138,6 +138,7 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
     is_classifier = True
     is_fine_tuned = False  # Whether the head is a whole trained one, which a training run keeps.
     known_states: Any = None  # A training run may set it, to look up what its frozen layers give for a batch.
+    token_capacity: int | None = None  # And this, to record a CUDA graph: rows then fit a window and start at 0.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -270,8 +271,11 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
         packable = "input_ids" in inputs and not attentions and not is_tracing()
         if packable and (parts := packable_layers(self.backbone)):
             heads = self.config.backbone_config.num_attention_heads
-            batch = PackedBatch(mask, heads, first_only=not every_token and not every_layer)
-            known = self.known_states(inputs, mask) if self.known_states and not every_layer else None
+            batch = PackedBatch(
+                mask, heads, first_only=not every_token and not every_layer, capacity=self.token_capacity
+            )
+            looks_up = self.known_states and not every_layer and not self.token_capacity
+            known = self.known_states(inputs, mask) if looks_up else None
             length = len(parts) + 1 - (known[0] if known else 0)
             return _BackboneRun(batch.run(self.backbone, parts, inputs, known), length, batch.unpack)
         # A recomputation for gradient checkpointing would run outside the context, so it serves inference alone.
@@ -300,7 +304,8 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
             inputs["position_ids"] = inputs["position_ids"].expand(tokens.shape)
         if not getattr(self.config.backbone_config, "type_vocab_size", 0):
             inputs.pop("token_type_ids", None)
-        windows = windows_for(torch.ones_like(tokens) if attention_mask is None else attention_mask, self.window_size)
+        mask = torch.ones_like(tokens) if attention_mask is None else attention_mask
+        windows = Windows(mask) if self.token_capacity else windows_for(mask, self.window_size)
         fills = {"input_ids": getattr(self.config.backbone_config, "pad_token_id", None) or 0}
         return {name: windows.split(values, fills.get(name, 0)) for name, values in inputs.items()}, windows
 
@@ -368,7 +373,9 @@ class MaxPoolBertForSequenceClassification(MaxPoolBertPreTrainedModel):
 
     def rescale(self, logits: Tensor) -> Tensor:
         logits, offset = logits * self.config.logit_scale, self.config.logit_offset
-        return logits if offset is None else logits + logits.new_tensor(offset)
+        if offset is None:
+            return logits
+        return logits + (offset[0] if len(offset) == 1 else logits.new_tensor(offset))  # A CUDA graph copies no list.
 
     def compute_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.config.problem_type is None:

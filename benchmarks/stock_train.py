@@ -28,6 +28,6 @@ if __name__ == "__main__":
         use_cpu=use_cpu, save_strategy="no", per_device_eval_batch_size=64, **job["arguments"]
     )
     trainer = Trainer(model, arguments, train_dataset=train, processing_class=tokenizer)
-    trainer.train()
+    trainer.save_metrics("train", trainer.train().metrics)
     trainer.predict(validation)
     trainer.save_model()

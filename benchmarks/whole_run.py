@@ -12,6 +12,7 @@ from benchmarks.turns import print_table, time_command
 from benchmarks.workload import Workload
 from maxpoolbert.forward import best_device
 from maxpoolbert.training.arguments import has_native_bf16
+from maxpoolbert.training.folder import RESULTS_FILE
 
 _HERE = Path(__file__).parent
 
@@ -23,7 +24,8 @@ def measure(workload: Workload, settings: Namespace) -> None:
     }
     job |= {"model": workload.model, "num_labels": len(workload.task.label_names)}
     job |= {"length": settings.max_seq_length, "use_lora": settings.use_lora}
-    native = has_native_bf16(use_cpu=best_device().type == "cpu")
+    on_cpu = best_device().type == "cpu"
+    native = has_native_bf16(use_cpu=on_cpu)
     with tempfile.TemporaryDirectory() as folder:
         equal = {"learning_rate": 2e-5, "num_train_epochs": settings.epochs, "eval_strategy": "no"}
         equal |= {"per_device_train_batch_size": settings.batch_size}
@@ -32,19 +34,25 @@ def measure(workload: Workload, settings: Namespace) -> None:
         ours |= {"overwrite_output_dir": True}
         tuned = {"train_sampling_strategy": "group_by_length", "bf16": native}
         commands = {}
-        contenders: dict[str, Any] = {"stock": {}, "tuned stock": tuned, "ours, float32": {"bf16": False}, "ours": {}}
+        # On a GPU, even a user who tunes nothing turns bf16 on.
+        contenders: dict[str, Any] = {"stock": {"bf16": native and not on_cpu}, "tuned stock": tuned}
+        contenders |= {"ours, float32": {"bf16": False}, "ours": {}} if native and on_cpu else {"ours": {}}
         for name, changes in contenders.items():
             flags = Path(folder, f"{name}.json")
             changes = changes | {"output_dir": str(Path(folder, name))}
             is_ours = name.startswith("ours")
             flags.write_text(json.dumps(ours | changes if is_ours else job | {"arguments": equal | changes}))
             commands[name] = [_HERE.parent / "run_glue.py" if is_ours else _HERE / "stock_train.py", flags]
-        if not native:
-            del commands["ours, float32"]
         runs = [{name: time_command(command) for name, command in commands.items()} for _ in range(settings.rounds)]
+        results = {name: json.loads(Path(folder, name, RESULTS_FILE).read_bytes()) for name in commands}
     title = f"Whole run: {workload.title}, {len(splits['train']):,} rows, {settings.epochs:g} epochs"
     print_table(
         title + (", LoRA" if settings.use_lora else ""),
         {name: [run[name][0] for run in runs] for name in commands},
-        {"peak MB": {name: f"{max(run[name][1] for run in runs) / 1e6:,.0f}" for name in commands}},
+        {
+            "seconds in Trainer's loop, last round": {
+                name: f"{results[name]['train_runtime']:.1f}" for name in commands
+            },
+            "peak MB": {name: f"{max(run[name][1] for run in runs) / 1e6:,.0f}" for name in commands},
+        },
     )

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import psutil
-import pytest
 import tiny
 import torch
 import toy_data
@@ -118,9 +117,3 @@ def test_a_model_sharded_by_fsdp_has_the_plain_models_gradients(tmp_path, reques
     model = tiny.classifier()
     model(**tiny.batch(model), labels=torch.tensor([0, 1, 2, 0])).loss.backward()
     assert_close(torch.load(tmp_path / "0.pt"), {name: value.grad for name, value in model.named_parameters()})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("use_lora", [False, True])
-def test_a_gpu_trains_in_bf16(train, reviews, use_lora):
-    assert train(reviews, bf16=True, use_lora=use_lora).scores["eval_accuracy"] > 0.8

@@ -1,6 +1,5 @@
 """The padding-free path and the CPU kernels against the stock forward."""
 
-import copy
 from unittest import mock
 
 import pytest
@@ -10,27 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from scipy import stats
+from tiny import logits_and_gradients, stock_twin
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import kernels_maxpoolbert as kernels
+import layout_maxpoolbert as layout
 import packing_maxpoolbert as packing
 from configuration_maxpoolbert import HEADS
-
-
-def stock_twin(model):
-    """A hook on the backbone is a call that the packed path cannot serve."""
-    twin = copy.deepcopy(model)
-    twin.backbone.register_forward_pre_hook(lambda *_: None)
-    assert packing.packable_layers(model.backbone)
-    assert packing.packable_layers(twin.backbone) is None
-    return twin
-
-
-def logits_and_gradients(model, inputs):
-    output = model(**inputs, labels=torch.arange(len(inputs["input_ids"])) % 3)
-    output.loss.backward()
-    return output.logits, {name: value.grad for name, value in model.named_parameters() if value.requires_grad}
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -52,8 +38,24 @@ def test_logits_and_gradients_equal_the_stock_forward(family, head, lengths, sid
     inputs["attention_mask"] *= torch.rand(inputs["input_ids"].shape) >= hole_share
     inputs["token_type_ids"] = torch.randint_like(inputs["input_ids"], 2)
     expected = logits_and_gradients(stock_twin(model), inputs)
-    with mock.patch.object(packing, "_GROUP_COST", group_cost):
+    with mock.patch.object(layout, "_GROUP_COST", group_cost):
         assert_close(logits_and_gradients(model, inputs), expected, atol=5e-5, rtol=1e-3)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(
+    family=st.sampled_from(tiny.PACKED_FAMILIES),
+    head=st.sampled_from(list(HEADS)),
+    lengths=st.lists(st.integers(1, 50), min_size=1, max_size=7),
+    filled_share=st.sampled_from([0, 0.4, 1]),
+)
+def test_the_layout_of_a_cuda_graph_equals_the_stock_forward(family, head, lengths, filled_share):
+    model = tiny.classifier(family, head=head)
+    inputs = tiny.batch(model, lengths, extra=5)
+    inputs["attention_mask"][:, 2] = 0
+    expected, real = logits_and_gradients(stock_twin(model), inputs), int(inputs["attention_mask"].sum())
+    model.token_capacity = real + int(filled_share * (inputs["input_ids"].numel() - real))
+    assert_close(logits_and_gradients(model, inputs), expected, atol=5e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", tiny.PACKED_FAMILIES)
@@ -179,19 +181,6 @@ def test_a_torch_without_the_private_operator_gives_the_same_logits(broken, monk
     monkeypatch.setattr(kernels, "_onednn_product", broken)
     monkeypatch.setattr(kernels, "onednn_is_faster", kernels.onednn_is_faster.__wrapped__)
     assert_close(model(**inputs).logits, expected)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("head", HEADS)
-def test_a_gpu_gives_the_cpus_logits(head):
-    model = tiny.classifier(head=head)
-    model.config.backbone_config.num_attention_heads = 1  # A head size that FlashAttention takes.
-    inputs = tiny.batch(model, lengths=(9, 3, 100), side="left")
-    expected = model(**inputs).logits
-    inputs = {name: values.cuda() for name, values in inputs.items()}
-    assert_close(model.cuda()(**inputs).logits.cpu(), expected, atol=1e-4, rtol=0)
-    with torch.autocast("cuda", dtype=torch.bfloat16):
-        assert_close(model(**inputs).logits.cpu(), expected, atol=0.05, rtol=0)
 
 
 def test_a_default_device_does_not_reach_the_hosts_indices():

@@ -1,9 +1,12 @@
 """Tiny real models and tokenizers."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModel, BertTokenizer
 
 from maxpoolbert import MaxPoolBertConfig, MaxPoolBertForSequenceClassification
+from packing_maxpoolbert import packable_layers
 
 PACKED_FAMILIES = ["bert", "roberta", "xlm-roberta", "electra", "distilbert"]
 FAMILIES = [*PACKED_FAMILIES, "mpnet", "deberta-v2", "albert", "modernbert"]
@@ -60,3 +63,18 @@ def batch(model, lengths=(9, 3, 14, 1), side="right", extra=0):
         ids[row, span] = torch.randint(5, len(VOCABULARY), (length,), generator=generator)
         mask[row, span] = 1
     return {"input_ids": ids, "attention_mask": mask}
+
+
+def stock_twin(model):
+    """A hook on the backbone is a call that the packed path cannot serve."""
+    twin = copy.deepcopy(model)
+    twin.backbone.register_forward_pre_hook(lambda *_: None)
+    assert packable_layers(model.backbone)
+    assert packable_layers(twin.backbone) is None
+    return twin
+
+
+def logits_and_gradients(model, inputs):
+    output = model(**inputs, labels=torch.arange(len(inputs["input_ids"]), device=model.device) % 3)
+    output.loss.backward()
+    return output.logits, {name: value.grad for name, value in model.named_parameters() if value.requires_grad}

@@ -37,7 +37,7 @@ def prepare_trainer(plan: Plan) -> Trainer:
     collator = Collator(plan.tokenizer, limit if options.pad_to_max_length and limit < NO_LENGTH_LIMIT else 0)
     validation = with_labels(plan.validation_rows[""], task.validation[""].labels) if task.validation else None
     rows = with_labels(plan.train_rows, task.train.labels)
-    trainer = make_trainer(plan.model, plan.args, task, collator, rows, validation)
+    trainer = make_trainer(plan.model, plan.args, task, collator, rows, validation, cuda_graphs=options.cuda_graphs)
     adapt_trainer(trainer, plan.recipe, plan.tokenizer)
     train_only_seen_tokens(trainer, (row["input_ids"] for row in rows))
     if not user_schedules_saves(given) and given.get("save_strategy") != "no":

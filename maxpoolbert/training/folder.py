@@ -24,7 +24,7 @@ _RUN_FILES = (RESULTS_FILE, REPORT_FILE, SCORING_REPORT_FILE, PREDICTIONS_FILE)
 # Present from a run's first step until its model is saved. It holds a hash of the run's flags and data.
 _UNFINISHED = ".unfinished_run"
 _MODEL_FILE = re.compile(
-    r"""config\.json | README\.md | (configuration|kernels|loading|modeling|packing|windows)_maxpoolbert\.py
+    r"""config\.json | README\.md | (configuration|kernels|layout|loading|modeling|packing|windows)_maxpoolbert\.py
     | model(-\d+-of-\d+)?\.safetensors(\.index\.json)?
     | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json | (vocab|merges)\.txt | bpe\.codes
     | (spiece|spm|sentencepiece|sentencepiece\.bpe|tokenizer)\.model

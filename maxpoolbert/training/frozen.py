@@ -82,7 +82,7 @@ def compute_frozen_layers(model: Any, count: int, rows: Sequence[TokenRow], *, p
             inputs, windows = model.split_into_windows(batch, mask)
             packed = PackedBatch(windows.mask, model.config.backbone_config.num_attention_heads, first_only=False)
             *_, states = packed.run(model.backbone, layers[:count], inputs)
-            pieces = states.to("cpu", kept_as).split([*packed.lengths.tolist(), packed.spare])
+            pieces = states.to("cpu", kept_as).split([*packed.layout.lengths.tolist(), packed.layout.spare])
             known.by_window.update(zip(_window_keys(inputs, windows.mask), pieces[:-1], strict=True))
         return known
 

@@ -16,7 +16,9 @@ def shared_tokens(input_ids: Tensor, words: Tensor, separator_id: int) -> Tensor
     side = (input_ids == separator_id).cumsum(1).clamp(max=1)
     row = torch.arange(len(input_ids), device=input_ids.device)[:, None]
     token = 2 * (input_ids * len(input_ids) + row)
-    return words & torch.isin(token + 1 - side, (token + side).masked_fill(~words, -1))
+    # Not torch.isin, which waits for the device.
+    held, wanted = (token + side).masked_fill(~words, -1).flatten().sort().values, token + 1 - side
+    return words & (held[torch.searchsorted(held, wanted).clamp(max=len(held) - 1)] == wanted)
 
 
 def add_matching_loss(trainer: Any, tokenizer: Any) -> None:
@@ -31,7 +33,7 @@ def add_matching_loss(trainer: Any, tokenizer: Any) -> None:
         if not model.training:
             return task_loss(model, inputs, return_outputs=return_outputs, **options)
         loss, outputs = task_loss(model, {**inputs, "output_token_states": True}, return_outputs=True, **options)
-        words = ~torch.isin(inputs["input_ids"], special_ids)
+        words = (inputs["input_ids"][..., None] != special_ids).all(-1)
         if inputs["input_ids"].shape[1] > window:  # The texts of a longer row never meet in one window.
             words &= inputs["attention_mask"].sum(1, keepdim=True) <= window
         targets = shared_tokens(inputs["input_ids"], words, tokenizer.sep_token_id)

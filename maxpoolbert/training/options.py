@@ -23,6 +23,7 @@ class Options:
         "How many lower layers stay as they are. 0 freezes nothing. By default, the recipe chooses."
     )
     matching_loss: bool | None = _flag("For pairs: also learn which tokens both texts hold. On under auto.")
+    cuda_graphs: bool = _flag("On one NVIDIA GPU, replay small batches' steps as CUDA graphs.", True)
 
     train_file: str | None = _flag("Labelled texts: CSV, TSV, JSON Lines, JSON, Parquet or xlsx.")
     validation_file: str | None = _flag("Rows to score on. Without it, they are cut from the training rows.")

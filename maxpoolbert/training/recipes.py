@@ -15,8 +15,7 @@ REVISIONS = {"auto": 2, "standard": 1}
 
 _BATCH = 32
 _LORA_RATE_FACTOR = 10  # Adapters start at zero and have few weights, so they need a higher rate.
-# Activations kept for backward, in bytes for each token, layer and hidden unit; and what a batch may use.
-_ACTIVATION_BYTES, _ACTIVATION_BUDGET = 80, 8e9
+_ACTIVATION_BUDGET = 8e9
 _SMALL_SET = 20_000  # More rows than this have something to teach the lower layers too.
 _MOST_RELATIONS = 5  # More labels than this are topics of two fields, such as a subject and a body.
 _FEW_A_CLASS = 100  # With more rows a class, the validation rows add nothing that can be measured.
@@ -30,6 +29,11 @@ class Recipe:
     starts_from_probe: bool = False
     matching_loss: bool = False
     reuses_validation: bool = False
+
+
+def activation_bytes(tokens: float, layers: int, hidden_size: int) -> float:
+    """About what a batch keeps for backward."""
+    return 80 * tokens * layers * hidden_size
 
 
 def choose_recipe(
@@ -52,7 +56,7 @@ def choose_recipe(
     arguments: dict[str, Any] = {"per_device_train_batch_size": per_device}
     tokens = max(lengths) + (min(per_device, len(lengths)) - 1) * sum(lengths) / len(lengths)
     may_checkpoint = model.backbone.supports_gradient_checkpointing and "gradient_checkpointing" not in given
-    if _ACTIVATION_BYTES * tokens * (depth - frozen) * config.hidden_size > _ACTIVATION_BUDGET and may_checkpoint:
+    if activation_bytes(tokens, depth - frozen, config.hidden_size) > _ACTIVATION_BUDGET and may_checkpoint:
         arguments["activation_checkpointing"] = True
     factor = _LORA_RATE_FACTOR if lora else 1
     if not is_auto:

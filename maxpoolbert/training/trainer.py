@@ -15,6 +15,7 @@ from maxpoolbert.metrics import has_combined_score, metric_names, score
 from maxpoolbert.problems import Problem, decide, probabilities
 from maxpoolbert.tokens import TokenRow, pad
 from maxpoolbert.training.callbacks import DIVERGED, LossInProgressBar, StopOnNan
+from maxpoolbert.training.graphs import ReplayingTrainer, gains_from_graphs
 
 
 @dataclass
@@ -41,6 +42,8 @@ def make_trainer(
     collator: Collator,
     train_rows: list[TokenRow],
     validation_rows: list[TokenRow] | None,
+    *,
+    cuda_graphs: bool = True,
 ) -> Trainer:
     best = (args.metric_for_best_model or "loss").removeprefix("eval_")
     known = ["loss", *metric_names(task), *(["combined_score"] if has_combined_score(task) else [])]
@@ -50,8 +53,9 @@ def make_trainer(
         raise UserError("Label smoothing does not apply to regression. Leave out --label_smoothing_factor.")
     if args.activation_checkpointing and not model.backbone.supports_gradient_checkpointing:
         raise UserError("transformers has no activation checkpointing for this backbone. Leave out the flag.")
+    kind = ReplayingTrainer if cuda_graphs and gains_from_graphs(model, args, train_rows) else Trainer
     with explained("Trainer cannot start with these flags"):
-        trainer = Trainer(
+        trainer = kind(
             model=model,
             args=args,
             data_collator=collator,

@@ -15,6 +15,8 @@ from torch import nn
 from transformers.utils import cached_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+# No pickles, and no Hub kernels: on a GPU, transformers would download their code and run it, or fail offline.
+SAFE_LOADING = {"use_safetensors": True, "use_kernels": False}
 
 # Stock classifiers that compute exactly the `cls` head: the paths of their dense and last layers.
 _STOCK_HEADS = {
@@ -137,7 +139,7 @@ def load_stock_source(
         vars(model_options["config"]).pop("transformers_weights", None)  # It would name a file that was not checked.
     with without_loading_reports():
         model, report = loader.from_pretrained(
-            folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True, **model_options
+            folder, trust_remote_code=False, output_loading_info=True, **SAFE_LOADING, **model_options
         )
     missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
     if missing and has_own_code:  # Some variants of BERT keep its `model_type`.

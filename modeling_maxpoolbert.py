@@ -23,6 +23,7 @@ try:  # The Hub's loader needs the first form, and an install the second.
     from .kernels_maxpoolbert import fast_kernels, maximum
     from .loading_maxpoolbert import (
         HUB_OPTIONS,
+        SAFE_LOADING,
         Source,
         carry_over_head,
         check_is_encoder,
@@ -37,6 +38,7 @@ except ImportError:
     from kernels_maxpoolbert import fast_kernels, maximum
     from loading_maxpoolbert import (
         HUB_OPTIONS,
+        SAFE_LOADING,
         Source,
         carry_over_head,
         check_is_encoder,
@@ -204,7 +206,7 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        loaded: Any = super().from_pretrained(*args, **{"use_safetensors": True, **kwargs, "output_loading_info": True})
+        loaded: Any = super().from_pretrained(*args, **{**SAFE_LOADING, **kwargs, "output_loading_info": True})
         model, report = loaded
         require_weights(model.name_or_path, (key for key in report["missing_keys"] if key.startswith("backbone.")))
         replaced = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]

@@ -89,6 +89,14 @@ def test_cls_starts_from_the_backbones_pooler(backbone):
     assert_equal(model.classifier.dense.state_dict(), AutoModel.from_pretrained(backbone).pooler.dense.state_dict())
 
 
+def test_hub_kernels_are_off_unless_asked_for(backbone, tmp_path):
+    started = Classifier.from_backbone(backbone)
+    started.save_pretrained(tmp_path)
+    for model in (started, Classifier.from_pretrained(tmp_path), Classifier.from_backbone(tmp_path)):
+        assert not model.use_kernels and not model.backbone.use_kernels
+    assert Classifier.from_pretrained(tmp_path, use_kernels=True).use_kernels
+
+
 def test_half_precision_weights_start_training_in_float32(backbone, tmp_path):
     AutoModel.from_pretrained(backbone).half().save_pretrained(tmp_path / "stock")
     tiny.classifier().bfloat16().save_pretrained(tmp_path / "ours")

@@ -37,6 +37,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="The spread is the lowest and highest round's ratio.")
     parser.add_argument("--steps", type=int, default=3, help="Training steps in a round.")
     parser.add_argument("--epochs", type=float, default=1, help="The length of a whole run.")
+    parser.add_argument(
+        "--auto_epochs", type=float, help="Time this much of our auto recipe against tuned stock's run."
+    )
     parser.add_argument("--max_train_samples", type=int, default=4000, help="The most rows in a whole run.")
     parser.add_argument("--pipeline_rows", type=int, default=256, help="Rows in a round of `pipeline`.")
     parser.add_argument("--predict_rows", type=int, default=20_000, help="Memory is measured at ten times this too.")

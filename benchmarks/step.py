@@ -50,6 +50,7 @@ def _train(
 ) -> int:
     """Returns the peak memory above the process at rest, the weights and the optimizer's state."""
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    torch.backends.cuda.enable_cudnn_sdp(name in ("stock", "ours, plain Trainer"))
     at_rest = peak_memory()
     model = workload.new_model(ours=name.startswith("ours"))
     model = add_lora(model, rank=8, alpha=16, dropout=0) if settings.use_lora else model

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trai
 
 if __name__ == "__main__":
     job = json.loads(Path(sys.argv[1]).read_bytes())
+    torch.backends.cuda.enable_cudnn_sdp(job["cudnn_attention"])
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     model = AutoModelForSequenceClassification.from_pretrained(job["model"], num_labels=job["num_labels"])
     if job["use_lora"]:

@@ -15,6 +15,7 @@ from maxpoolbert.training.arguments import has_native_bf16
 from maxpoolbert.training.folder import RESULTS_FILE
 
 _HERE = Path(__file__).parent
+_STANDARD_RATE = {"learning_rate": 2e-5}
 
 
 def measure(workload: Workload, settings: Namespace) -> None:
@@ -27,8 +28,8 @@ def measure(workload: Workload, settings: Namespace) -> None:
     on_cpu = best_device().type == "cpu"
     native = has_native_bf16(use_cpu=on_cpu)
     with tempfile.TemporaryDirectory() as folder:
-        equal = {"learning_rate": 2e-5, "num_train_epochs": settings.epochs, "eval_strategy": "no"}
-        equal |= {"per_device_train_batch_size": settings.batch_size}
+        equal = {"num_train_epochs": settings.epochs, "per_device_train_batch_size": settings.batch_size}
+        equal |= {"eval_strategy": "no"}
         ours = equal | workload.data_flags | {"model_name_or_path": workload.model, "recipe": "standard"}
         ours |= {name: getattr(settings, name) for name in ("max_seq_length", "max_train_samples", "use_lora")}
         ours |= {"overwrite_output_dir": True}
@@ -37,11 +38,15 @@ def measure(workload: Workload, settings: Namespace) -> None:
         # On a GPU, even a user who tunes nothing turns bf16 on.
         contenders: dict[str, Any] = {"stock": {"bf16": native and not on_cpu}, "tuned stock": tuned}
         contenders |= {"ours, float32": {"bf16": False}, "ours": {}} if native and on_cpu else {"ours": {}}
+        if settings.auto_epochs:
+            auto = {"recipe": "auto", "num_train_epochs": settings.auto_epochs}
+            contenders = {"tuned stock": tuned, f"ours, auto for {settings.auto_epochs:g} epochs": auto}
         for name, changes in contenders.items():
             flags = Path(folder, f"{name}.json")
             changes = changes | {"output_dir": str(Path(folder, name))}
             is_ours = name.startswith("ours")
-            flags.write_text(json.dumps(ours | changes if is_ours else job | {"arguments": equal | changes}))
+            theirs = job | {"arguments": equal | _STANDARD_RATE | changes, "cudnn_attention": name != "tuned stock"}
+            flags.write_text(json.dumps(ours | changes if is_ours else theirs))
             commands[name] = [_HERE.parent / "run_glue.py" if is_ours else _HERE / "stock_train.py", flags]
         runs = [{name: time_command(command) for name, command in commands.items()} for _ in range(settings.rounds)]
         results = {name: json.loads(Path(folder, name, RESULTS_FILE).read_bytes()) for name in commands}

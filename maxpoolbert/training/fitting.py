@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate.utils import gather_object
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Trainer
 
 from maxpoolbert.console import say
@@ -23,6 +24,14 @@ from maxpoolbert.training.plan import Plan
 from maxpoolbert.training.saving import save_model
 from maxpoolbert.training.trained_rows import train_only_seen_tokens
 from maxpoolbert.training.trainer import Collator, make_trainer, score_logits, with_labels
+
+# All but cuDNN's, which compiles for each new shape of batch: on an H100, for longer than a short run's steps take.
+_ATTENTION_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
 
 
 class _Start(NamedTuple):
@@ -45,6 +54,7 @@ def prepare_trainer(plan: Plan) -> Trainer:
     return trainer
 
 
+@sdpa_kernel(_ATTENTION_KERNELS)
 def fit(plan: Plan, trainer: Trainer, repository: HubRepository | None) -> tuple[Any, dict[str, float]]:
     """The trained model and Trainer's figures. The model is None on every process but the first."""
     args, given = plan.args, plan.request.given

@@ -7,12 +7,13 @@ from importlib import metadata
 import torch
 import transformers
 
-from benchmarks import inference, predict, step, whole_run
+from benchmarks import growth, inference, predict, step, whole_run
 from benchmarks.workload import load_workloads
 from maxpoolbert.forward import best_device
 from maxpoolbert.training.options import DEFAULT_BACKBONE
 
 PARTS = {"step": step.measure, "run": whole_run.measure, "inference": inference.measure, "predict": predict.measure}
+PARTS |= {"growth": growth.measure}
 
 
 def hardware() -> str:

@@ -27,7 +27,7 @@ _GROUP_COST = 60_000
 _GROUP_SCORES = 2**21  # A group's scores stay within a CPU's cache.
 
 
-def lay_out(mask: Tensor, heads: int, capacity: int | None) -> _CpuLayout | _AcceleratorLayout:
+def lay_out(mask: Tensor, heads: int, capacity: int | None = None) -> Layout:
     return _CpuLayout(mask, heads) if mask.is_cpu and not capacity else _AcceleratorLayout(mask, heads, capacity)
 
 
@@ -165,6 +165,9 @@ class _AcceleratorLayout:
             key, value = self.padded.spread(key), self.padded.spread(value)
         context = _attention_in_rows((query, key, value), self.rows, self.heads, self.key_mask, rate)
         return self.padded.collect(context) if self.padded and not first_only else context
+
+
+Layout = _CpuLayout | _AcceleratorLayout
 
 
 def _attention_in_rows(parts: tuple[Tensor, ...], rows: int, heads: int, mask: Tensor | None, rate: float) -> Tensor:

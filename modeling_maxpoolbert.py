@@ -18,9 +18,11 @@ from torch.nn import functional
 from transformers import AutoModel, AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceClassifierOutput
 
-try:  # The Hub's loader needs the first form, and an install the second.
+# The Hub's loader needs the first form, and an install the second. transformers 5.0 copies only the files named here.
+try:
     from .configuration_maxpoolbert import HEADS, MaxPoolBertConfig
     from .kernels_maxpoolbert import fast_kernels, maximum
+    from .layout_maxpoolbert import lay_out
     from .loading_maxpoolbert import (
         HUB_OPTIONS,
         SAFE_LOADING,
@@ -36,6 +38,7 @@ try:  # The Hub's loader needs the first form, and an install the second.
 except ImportError:
     from configuration_maxpoolbert import HEADS, MaxPoolBertConfig
     from kernels_maxpoolbert import fast_kernels, maximum
+    from layout_maxpoolbert import lay_out
     from loading_maxpoolbert import (
         HUB_OPTIONS,
         SAFE_LOADING,
@@ -272,10 +275,8 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
         """On real tokens only where that is possible, and else by the backbone's own forward."""
         packable = "input_ids" in inputs and not attentions and not is_tracing()
         if packable and (parts := packable_layers(self.backbone)):
-            heads = self.config.backbone_config.num_attention_heads
-            batch = PackedBatch(
-                mask, heads, first_only=not every_token and not every_layer, capacity=self.token_capacity
-            )
+            layout = lay_out(mask, self.config.backbone_config.num_attention_heads, self.token_capacity)
+            batch = PackedBatch(mask, layout, first_only=not every_token and not every_layer)
             looks_up = self.known_states and not every_layer and not self.token_capacity
             known = self.known_states(inputs, mask) if looks_up else None
             length = len(parts) + 1 - (known[0] if known else 0)

@@ -17,10 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 try:
     from .kernels_maxpoolbert import fast_kernels, recomputing
-    from .layout_maxpoolbert import lay_out
+    from .layout_maxpoolbert import Layout
 except ImportError:
     from kernels_maxpoolbert import fast_kernels, recomputing
-    from layout_maxpoolbert import lay_out
+    from layout_maxpoolbert import Layout
 
 _FEED_FORWARD_ROWS = 2048  # This many rows of the feed-forward block stay within a CPU's cache.
 
@@ -99,9 +99,9 @@ def _is_unmodified(module: nn.Module) -> bool:
 class PackedBatch:
     """One pass over a batch. With `first_only`, the last layer computes, and every layer yields, first tokens alone."""
 
-    def __init__(self, mask: Tensor, heads: int, first_only: bool, capacity: int | None = None) -> None:
+    def __init__(self, mask: Tensor, layout: Layout, first_only: bool) -> None:
         self.device, self.shape, self.first_only = mask.device, mask.shape, first_only
-        self.layout = lay_out(mask, heads, capacity)
+        self.layout = layout
         self.padded, self.first_tokens = self.layout.padded, self.layout.first_tokens
 
     def unpack(self, states: Tensor) -> Tensor:

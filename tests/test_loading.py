@@ -12,6 +12,7 @@ from processes import ROOT, as_downloader
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from transformers.dynamic_module_utils import get_relative_imports
 
 from maxpoolbert import MaxPoolBertForSequenceClassification as Classifier
 
@@ -190,6 +191,12 @@ def test_a_downloader_can_load_save_train_and_use_a_pipeline(tmp_path):
             "AutoModel": "modeling_maxpoolbert.MaxPoolBertModel",
             "AutoModelForSequenceClassification": "modeling_maxpoolbert.MaxPoolBertForSequenceClassification",
         }
+
+
+def test_the_model_file_imports_every_other_itself():
+    """From a folder, transformers 5.0 does not follow the imports of the files that it copies."""
+    named = get_relative_imports(ROOT / "modeling_maxpoolbert.py")
+    assert {"modeling_maxpoolbert", *named} == {path.stem for path in HUB_FILES}
 
 
 def test_two_checkpoints_load_before_and_after_importing_the_package(tmp_path):

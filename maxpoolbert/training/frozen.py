@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layout_maxpoolbert import lay_out
 from maxpoolbert.forward import input_batches
 from maxpoolbert.tokens import TokenRow
 from maxpoolbert.training.sharing import shared
@@ -80,9 +81,10 @@ def compute_frozen_layers(model: Any, count: int, rows: Sequence[TokenRow], *, p
         for _, batch in input_batches(model, rows, progress="Frozen layers" if progress else None):
             mask = batch.pop("attention_mask")
             inputs, windows = model.split_into_windows(batch, mask)
-            packed = PackedBatch(windows.mask, model.config.backbone_config.num_attention_heads, first_only=False)
+            layout = lay_out(windows.mask, model.config.backbone_config.num_attention_heads)
+            packed = PackedBatch(windows.mask, layout, first_only=False)
             *_, states = packed.run(model.backbone, layers[:count], inputs)
-            pieces = states.to("cpu", kept_as).split([*packed.layout.lengths.tolist(), packed.layout.spare])
+            pieces = states.to("cpu", kept_as).split([*layout.lengths.tolist(), layout.spare])
             known.by_window.update(zip(_window_keys(inputs, windows.mask), pieces[:-1], strict=True))
         return known
 

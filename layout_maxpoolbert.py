@@ -94,7 +94,8 @@ class _CpuLayout:
         self.heads, self.lengths = heads, mask.sum(1)
         self.first_tokens = self.lengths.cumsum(0) - self.lengths
         real = mask.flatten().nonzero()[:, 0]
-        self.spare = _spare_rows(len(real)) if self.lengths.min() < self.lengths.max() else 0
+        self.is_even = bool(self.lengths.min() == self.lengths.max())
+        self.spare = 0 if self.is_even else _spare_rows(len(real))
         self.padded = None if len(real) == mask.numel() else _to_slots(real, mask.numel(), self.spare)
         widths, self.order = self.lengths.sort(descending=True, stable=True)
         self.groups = _group_by_length(widths.tolist(), heads)
@@ -115,7 +116,8 @@ class _CpuLayout:
         return _to_slots(slots.flatten(), int(widths.sum()) * self.heads, self.spare * self.heads)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rate: float, first_only: bool) -> Tensor:
-        if len(self.groups) == 1 and self.key_masks[0] is None:  # Rows of one length need no regrouping.
+        # Rows of one length need no regrouping, unless training would hold too many scores at once.
+        if self.is_even and (len(self.groups) == 1 or not (rate or query.requires_grad)):
             return _attention_in_rows((query, key, value), len(self.lengths), self.heads, None, rate)
         size = key.shape[-1] // self.heads
 

@@ -22,7 +22,7 @@ except ImportError:
     from kernels_maxpoolbert import fast_kernels, recomputing
     from layout_maxpoolbert import Layout
 
-_FEED_FORWARD_ROWS = 2048  # This many rows of the feed-forward block stay within a CPU's cache.
+_PIECE_ROWS = 1024  # Pieces of this size stay within a CPU's cache, and the allocator reuses their memory.
 
 
 class _Layer(NamedTuple):
@@ -153,11 +153,13 @@ class PackedBatch:
             key, value = layer.key(source), layer.value(source)
         rate = layer.score_dropout.p if layer.score_dropout.training else 0.0
         context = self.layout.attend(query, key, value, rate, first_only)
-        with kernels:
-            update = layer.mix_dropout(layer.mix(context)) if layer.mix_dropout else layer.mix(context)
-        states = layer.attention_norm(update + (states[self.first_tokens] if first_only else states))
+        del query, key, value
+        states = states[self.first_tokens] if first_only else states
 
-        def feed_forward(rows: Tensor) -> Tensor:
+        def token_by_token(rows: Tensor, context: Tensor) -> Tensor:
+            with kernels:
+                update = layer.mix_dropout(layer.mix(context)) if layer.mix_dropout else layer.mix(context)
+            rows = layer.attention_norm(update + rows)
             with kernels:
                 expanded = layer.expand(rows)
                 activated = layer.activation(expanded)
@@ -168,6 +170,6 @@ class PackedBatch:
                 update = layer.output_dropout(update)
             return layer.output_norm(update + rows)
 
-        if self.device.type != "cpu" or torch.is_grad_enabled() or len(states) <= _FEED_FORWARD_ROWS:
-            return feed_forward(states)
-        return torch.cat([feed_forward(rows) for rows in states.split(_FEED_FORWARD_ROWS)])
+        if self.device.type != "cpu" or torch.is_grad_enabled() or len(states) <= _PIECE_ROWS:
+            return token_by_token(states, context)
+        return torch.cat([*map(token_by_token, states.split(_PIECE_ROWS), context.split(_PIECE_ROWS))])

@@ -70,6 +70,16 @@ def test_hidden_states_equal_the_backbones_own_with_holes(family):
     assert_close(list(model(**inputs, output_hidden_states=True).hidden_states), expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("head", ["max_seq_mha", "cls"])
+@pytest.mark.parametrize("extra", [0, 3])
+@torch.no_grad()
+def test_a_large_batch_of_one_length_equals_the_stock_forward(head, extra):
+    model = tiny.classifier(head=head)
+    inputs = tiny.batch(model, lengths=[45] * 30, extra=extra)
+    with mock.patch.object(layout, "_GROUP_SCORES", 50_000):
+        assert_close(model(**inputs).logits, stock_twin(model)(**inputs).logits, atol=5e-5, rtol=1e-3)
+
+
 @pytest.mark.parametrize(("head", "last_rows"), [("max_seq_mha", 27), ("cls", 4), ("max_cls", 4)])
 def test_no_work_on_padding_or_on_rows_that_the_head_ignores(head, last_rows):
     model, rows = tiny.classifier(head=head), []

@@ -26,7 +26,8 @@ def _jobs(workload: Workload, folder: Path, factor: int) -> dict[str, list[Any]]
     one_epoch = [*data, "--model_name_or_path", workload.model, "--num_train_epochs", 1, "--max_eval_samples", 200]
     train = ["train", *one_epoch, "--max_train_samples", rows]
     compare = ["compare", *one_epoch, "--max_train_samples", 32, "--seeds", factor, "--output_dir", grid]
-    score = ["train", *data, "--model_name_or_path", model, "--do_eval", "--max_eval_samples", rows // 2]
+    scored = ["--validation_file" if word == "--train_file" else word for word in data]
+    score = ["train", *scored, "--model_name_or_path", model, "--do_eval", "--max_eval_samples", rows // 2]
     return {
         f"train, {_ROWS} rows": [*train, "--output_dir", model],
         f"train with LoRA, {_ROWS} rows": [*train, "--use_lora", "--output_dir", folder / "lora"],

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 # No pickles, and no Hub kernels: on a GPU, transformers would download their code and run it, or fail offline.
-SAFE_LOADING = {"use_safetensors": True, "use_kernels": False}
+SAFE_LOADING: dict[str, Any] = {"use_safetensors": True, "use_kernels": False}
 
 # Stock classifiers that compute exactly the `cls` head: the paths of their dense and last layers.
 _STOCK_HEADS = {

@@ -16,6 +16,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "sklearn.metrics", "pandas", "matplotlib"])
 _READ_AT_START = ("PYTHON", "OMP_", "MKL_", "CUDA_", "TORCH_", "LD_", "LANG", "LC_", "HOME", "TMPDIR", "MPL")
 _SERVER_ENVIRONMENT = dict(os.environ)
+# A child would inherit what tests add later, such as transformers' cache of remote code, which would hide its own.
+_IMPORT_PATH = [entry for entry in sys.path if entry != str(Path(__file__).parent)]
 
 
 def can_fork(environment):
@@ -27,7 +29,8 @@ def can_fork(environment):
 def run(arguments, *, env, cwd=None, timeout=None):
     """`subprocess.run` with captured text, for the arguments of `python script`, `python -m` or `python -c`."""
     with tempfile.NamedTemporaryFile("w+") as output, tempfile.NamedTemporaryFile("w+") as errors:
-        process = _CONTEXT.Process(target=_become, args=(arguments, env, cwd or Path.cwd(), output.name, errors.name))
+        setting = (env, _IMPORT_PATH, cwd or Path.cwd(), output.name, errors.name)
+        process = _CONTEXT.Process(target=_become, args=(arguments, *setting))
         process.start()
         try:
             process.join(timeout)
@@ -38,16 +41,15 @@ def run(arguments, *, env, cwd=None, timeout=None):
         return subprocess.CompletedProcess(arguments, process.exitcode, output.read(), errors.read())
 
 
-def _become(arguments, environment, folder, *streams):
+def _become(arguments, environment, import_path, folder, *streams):
     gc.freeze()  # A collection would visit, and so copy, all of the server's memory.
     for descriptor, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
-    sys.path.remove(str(Path(__file__).parent))
     kind = arguments[0]
-    sys.path.insert(0, str(Path.cwd() if kind in ("-m", "-c") else Path(kind).resolve().parent))
+    sys.path[:] = [str(Path.cwd() if kind in ("-m", "-c") else Path(kind).resolve().parent), *import_path]
     if kind == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)

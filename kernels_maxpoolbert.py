@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import platform
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 _LEVELS = 2**16
 # oneDNN compiles a kernel for each new shape. Below this many multiplications in a projection, that is not repaid.
 _SMALLEST_PRODUCT = 3_000_000
+_FEW_ROWS = 256
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -69,25 +71,29 @@ def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 @functools.cache
-def onednn_is_faster() -> bool:
-    """True on AMD CPUs with AVX-512, where torch's default library (MKL) leaves half of each vector unused.
+def onednn_row_limit() -> float:
+    """The most rows for which oneDNN's product is faster than that of torch's default library, MKL.
+
+    On AMD CPUs, MKL leaves half of each AVX-512 vector unused. With AVX2 it is behind only for few rows.
 
     The answer depends on the hardware and the torch build, never on a timing, so that seeds repeat. The operator has
     a private name: a torch where it is gone, or gives other results, gets the default kernel.
     """
     try:
         cpu = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else platform.processor()
-        if "AuthenticAMD" not in cpu or torch.backends.cpu.get_cpu_capability() != "AVX512":
-            return False
+        limit = {"AVX512": math.inf, "AVX2": _FEW_ROWS}.get(torch.backends.cpu.get_cpu_capability())
+        if "AuthenticAMD" not in cpu or not limit:
+            return 0
         torch.is_autocast_enabled("cpu")  # `linear` asks this, and torch before 2.4 raises.
         square = torch.arange(9, dtype=torch.float32, device="cpu").view(3, 3)
-        return all(
+        agrees = all(
             torch.equal(_onednn_product(left, right, square[0]), functional.linear(left, right, square[0]))
             for left in (square, square.t())
             for right in (square, square.t())
         )
+        return limit if agrees else 0
     except Exception:
-        return False
+        return 0
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -111,16 +117,18 @@ class _OneDnnLinear(torch.autograd.Function):
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, by the fastest float32 kernel that torch has for this CPU."""
     is_plain = type(weight) in (Tensor, nn.Parameter) and input.dtype == weight.dtype == torch.float32
-    if not (is_plain and input.numel() and _wants_onednn(input.device)):
+    if not (is_plain and input.numel() and _wants_onednn(input.device, input.numel() // input.shape[-1])):
         return functional.linear(input, weight, bias)
     if torch.is_grad_enabled():
         return _OneDnnLinear.apply(input, weight, bias)
     return _onednn_product(input, weight, bias)
 
 
-def _wants_onednn(device: torch.device) -> bool:
+def _wants_onednn(device: torch.device, rows: int) -> bool:
     allowed = device.type == "cpu" and bool(torch.backends.mkldnn.enabled)
-    return allowed and onednn_is_faster() and not torch.is_autocast_enabled("cpu")
+    # A weight's gradient has the weight's many rows, however few the input has.
+    most = math.inf if torch.is_grad_enabled() else rows
+    return allowed and most <= onednn_row_limit() and not torch.is_autocast_enabled("cpu")
 
 
 class _FastKernels(TorchFunctionMode):
@@ -130,7 +138,8 @@ class _FastKernels(TorchFunctionMode):
         return self.replacements.get(func, func)(*args, **(kwargs or {}))
 
 
-def fast_kernels(device: torch.device, product_size: int, training: bool) -> contextlib.AbstractContextManager[Any]:
+def fast_kernels(device: torch.device, rows: int, width: int, training: bool) -> contextlib.AbstractContextManager[Any]:
     """A context in which modules use this file's kernels. They are called as usual, so hooks and LoRA keep working."""
-    helps = (training and device.type == "cpu") or (product_size >= _SMALLEST_PRODUCT and _wants_onednn(device))
-    return _FastKernels() if helps else contextlib.nullcontext()
+    for_dropout = training and device.type == "cpu"
+    for_products = rows * width**2 >= _SMALLEST_PRODUCT and _wants_onednn(device, rows)
+    return _FastKernels() if for_dropout or for_products else contextlib.nullcontext()

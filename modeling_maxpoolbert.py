@@ -283,7 +283,7 @@ class MaxPoolBertPreTrainedModel(PreTrainedModel):
             return _BackboneRun(batch.run(self.backbone, parts, inputs, known), length, batch.unpack)
         # A recomputation for gradient checkpointing would run outside the context, so it serves inference alone.
         infers = not torch.is_grad_enabled() and not is_tracing()
-        with fast_kernels(mask.device, mask.numel() * self.config.hidden_size**2 if infers else 0, training=False):
+        with fast_kernels(mask.device, mask.numel() if infers else 0, self.config.hidden_size, training=False):
             stock = self.backbone(
                 **inputs,
                 attention_mask=mask.long(),

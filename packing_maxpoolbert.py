@@ -139,12 +139,12 @@ class PackedBatch:
             inputs = {**inputs, "position_ids": positions}
         if self.padded:
             inputs = {name: self.padded.collect(values.flatten())[None] for name, values in inputs.items()}
-        with fast_kernels(self.device, 0, backbone.training):
+        with fast_kernels(self.device, 0, 0, backbone.training):
             states = backbone.embeddings(**inputs).flatten(0, 1)
             return backbone.embeddings_project(states) if hasattr(backbone, "embeddings_project") else states
 
     def _layer(self, layer: _Layer, states: Tensor, first_only: bool, checkpoints: bool) -> Tensor:
-        kernels = fast_kernels(self.device, states.numel() * states.shape[1], layer.output_dropout.training)
+        kernels = fast_kernels(self.device, len(states), states.shape[1], layer.output_dropout.training)
         # Autocast would make, and keep for backward, one copy for each of the three projections.
         autocast = self.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(self.device.type)
         source = states.to(torch.get_autocast_dtype(self.device.type)) if autocast else states

@@ -175,13 +175,26 @@ def test_dropout_masks_are_independent_draws_at_the_right_rate(rate):
 
 
 def test_onednn_linear_has_the_gradients_of_linear(monkeypatch):
-    monkeypatch.setattr(kernels, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(kernels, "onednn_row_limit", lambda: torch.inf if torch.backends.mkldnn.is_available() else 0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 7, 5), (4, 5), (4,)]]
     outputs = [function(*inputs) for function in (kernels.linear, torch.nn.functional.linear)]
     assert_close(*outputs)
     assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
 
 
+@pytest.mark.parametrize(
+    ("limit", "rows", "learns", "is_used"),
+    [(8, 8, False, True), (8, 9, False, False), (8, 8, True, False), (torch.inf, 9, True, True), (0, 1, False, False)],
+)
+def test_onednn_serves_only_the_products_that_it_is_faster_at(limit, rows, learns, is_used, monkeypatch):
+    monkeypatch.setattr(kernels, "onednn_row_limit", lambda: limit)
+    monkeypatch.setattr(kernels, "_onednn_product", product := mock.Mock(wraps=torch.nn.functional.linear))
+    with torch.set_grad_enabled(learns):
+        kernels.linear(torch.randn(1, rows, 5), torch.randn(4, 5))
+    assert product.called == is_used
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("broken", [mock.Mock(side_effect=AttributeError), lambda rows, *_: rows])
 def test_a_torch_without_the_private_operator_gives_the_same_logits(broken, monkeypatch):
     monkeypatch.setattr(kernels, "_SMALLEST_PRODUCT", 1)
@@ -189,7 +202,7 @@ def test_a_torch_without_the_private_operator_gives_the_same_logits(broken, monk
     inputs = tiny.batch(model)
     expected = model(**inputs).logits
     monkeypatch.setattr(kernels, "_onednn_product", broken)
-    monkeypatch.setattr(kernels, "onednn_is_faster", kernels.onednn_is_faster.__wrapped__)
+    monkeypatch.setattr(kernels, "onednn_row_limit", kernels.onednn_row_limit.__wrapped__)
     assert_close(model(**inputs).logits, expected)
 
 

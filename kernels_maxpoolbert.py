@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import platform
 import weakref
 from collections.abc import Callable
@@ -19,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 _LEVELS = 2**16
 # oneDNN compiles a kernel for each new shape. Below this many multiplications in a projection, that is not repaid.
 _SMALLEST_PRODUCT = 3_000_000
-_FEW_ROWS = 256
+# With AVX2, oneDNN leads only for few rows, and by too little in a narrow layer to repay its slower call.
+_MOST_AVX2_ROWS, _LEAST_AVX2_WIDTH = 256, 768
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -71,19 +71,16 @@ def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 @functools.cache
-def onednn_row_limit() -> float:
-    """The most rows for which oneDNN's product is faster than that of torch's default library, MKL.
-
-    On AMD CPUs, MKL leaves half of each AVX-512 vector unused. With AVX2 it is behind only for few rows.
+def amd_vectors() -> str | None:
+    """The vector instructions of an AMD CPU on which oneDNN works. With AVX-512, torch's MKL uses half of each vector.
 
     The answer depends on the hardware and the torch build, never on a timing, so that seeds repeat. The operator has
     a private name: a torch where it is gone, or gives other results, gets the default kernel.
     """
     try:
         cpu = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else platform.processor()
-        limit = {"AVX512": math.inf, "AVX2": _FEW_ROWS}.get(torch.backends.cpu.get_cpu_capability())
-        if "AuthenticAMD" not in cpu or not limit:
-            return 0
+        if "AuthenticAMD" not in cpu:
+            return None
         torch.is_autocast_enabled("cpu")  # `linear` asks this, and torch before 2.4 raises.
         square = torch.arange(9, dtype=torch.float32, device="cpu").view(3, 3)
         agrees = all(
@@ -91,9 +88,9 @@ def onednn_row_limit() -> float:
             for left in (square, square.t())
             for right in (square, square.t())
         )
-        return limit if agrees else 0
+        return torch.backends.cpu.get_cpu_capability() if agrees else None
     except Exception:
-        return 0
+        return None
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -117,18 +114,19 @@ class _OneDnnLinear(torch.autograd.Function):
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, by the fastest float32 kernel that torch has for this CPU."""
     is_plain = type(weight) in (Tensor, nn.Parameter) and input.dtype == weight.dtype == torch.float32
-    if not (is_plain and input.numel() and _wants_onednn(input.device, input.numel() // input.shape[-1])):
+    if not (is_plain and input.numel() and _wants_onednn(input.device, input.shape[:-1].numel(), min(weight.shape))):
         return functional.linear(input, weight, bias)
     if torch.is_grad_enabled():
         return _OneDnnLinear.apply(input, weight, bias)
     return _onednn_product(input, weight, bias)
 
 
-def _wants_onednn(device: torch.device, rows: int) -> bool:
-    allowed = device.type == "cpu" and bool(torch.backends.mkldnn.enabled)
-    # A weight's gradient has the weight's many rows, however few the input has.
-    most = math.inf if torch.is_grad_enabled() else rows
-    return allowed and most <= onednn_row_limit() and not torch.is_autocast_enabled("cpu")
+def _wants_onednn(device: torch.device, rows: int, width: int) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.enabled:
+        return False
+    suits_avx2 = rows <= _MOST_AVX2_ROWS and width >= _LEAST_AVX2_WIDTH and not torch.is_grad_enabled()
+    leads = amd_vectors() == "AVX512" or (amd_vectors() == "AVX2" and suits_avx2)
+    return leads and not torch.is_autocast_enabled("cpu")
 
 
 class _FastKernels(TorchFunctionMode):
@@ -141,5 +139,5 @@ class _FastKernels(TorchFunctionMode):
 def fast_kernels(device: torch.device, rows: int, width: int, training: bool) -> contextlib.AbstractContextManager[Any]:
     """A context in which modules use this file's kernels. They are called as usual, so hooks and LoRA keep working."""
     for_dropout = training and device.type == "cpu"
-    for_products = rows * width**2 >= _SMALLEST_PRODUCT and _wants_onednn(device, rows)
+    for_products = rows * width**2 >= _SMALLEST_PRODUCT and _wants_onednn(device, rows, width)
     return _FastKernels() if for_dropout or for_products else contextlib.nullcontext()

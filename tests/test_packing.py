@@ -175,7 +175,7 @@ def test_dropout_masks_are_independent_draws_at_the_right_rate(rate):
 
 
 def test_onednn_linear_has_the_gradients_of_linear(monkeypatch):
-    monkeypatch.setattr(kernels, "onednn_row_limit", lambda: torch.inf if torch.backends.mkldnn.is_available() else 0)
+    monkeypatch.setattr(kernels, "amd_vectors", lambda: "AVX512" if torch.backends.mkldnn.is_available() else None)
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 7, 5), (4, 5), (4,)]]
     outputs = [function(*inputs) for function in (kernels.linear, torch.nn.functional.linear)]
     assert_close(*outputs)
@@ -183,14 +183,21 @@ def test_onednn_linear_has_the_gradients_of_linear(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("limit", "rows", "learns", "is_used"),
-    [(8, 8, False, True), (8, 9, False, False), (8, 8, True, False), (torch.inf, 9, True, True), (0, 1, False, False)],
+    ("vectors", "rows", "width", "learns", "is_used"),
+    [
+        ("AVX512", 300, 8, True, True),
+        ("AVX2", 256, 768, False, True),
+        ("AVX2", 257, 768, False, False),
+        ("AVX2", 20, 384, False, False),
+        ("AVX2", 20, 768, True, False),
+        (None, 20, 768, False, False),
+    ],
 )
-def test_onednn_serves_only_the_products_that_it_is_faster_at(limit, rows, learns, is_used, monkeypatch):
-    monkeypatch.setattr(kernels, "onednn_row_limit", lambda: limit)
+def test_onednn_serves_only_the_products_that_it_is_faster_at(vectors, rows, width, learns, is_used, monkeypatch):
+    monkeypatch.setattr(kernels, "amd_vectors", lambda: vectors)
     monkeypatch.setattr(kernels, "_onednn_product", product := mock.Mock(wraps=torch.nn.functional.linear))
     with torch.set_grad_enabled(learns):
-        kernels.linear(torch.randn(1, rows, 5), torch.randn(4, 5))
+        kernels.linear(torch.ones(1, rows, width), torch.ones(width, width))
     assert product.called == is_used
 
 
@@ -198,11 +205,12 @@ def test_onednn_serves_only_the_products_that_it_is_faster_at(limit, rows, learn
 @pytest.mark.parametrize("broken", [mock.Mock(side_effect=AttributeError), lambda rows, *_: rows])
 def test_a_torch_without_the_private_operator_gives_the_same_logits(broken, monkeypatch):
     monkeypatch.setattr(kernels, "_SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(kernels, "_LEAST_AVX2_WIDTH", 1)
     model = tiny.classifier()
     inputs = tiny.batch(model)
     expected = model(**inputs).logits
     monkeypatch.setattr(kernels, "_onednn_product", broken)
-    monkeypatch.setattr(kernels, "onednn_row_limit", kernels.onednn_row_limit.__wrapped__)
+    monkeypatch.setattr(kernels, "amd_vectors", kernels.amd_vectors.__wrapped__)
     assert_close(model(**inputs).logits, expected)
 
 

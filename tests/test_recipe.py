@@ -4,6 +4,7 @@ import copy
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -14,7 +15,10 @@ from transformers import Trainer
 
 import maxpoolbert
 from maxpoolbert import MaxPoolBertForSequenceClassification, UserError, recipe_trainer
+from maxpoolbert.data.columns import ColumnChoice
+from maxpoolbert.data.own import load_own
 from maxpoolbert.forward import run_model
+from maxpoolbert.report.scores import is_clearly_better
 from maxpoolbert.tokens import pad, tokenize
 from maxpoolbert.training import frozen, recipes
 from maxpoolbert.training.lora import add_lora
@@ -136,6 +140,30 @@ def test_scarce_rows_are_learned_from_after_they_are_scored(train, reviews, tmp_
     changed = {name for name in first if not torch.equal(first[name], second[name])}
     assert changed == {"classifier.projection.weight", "classifier.projection.bias"}
     assert "learned from them too" in (reused.output_dir / "README.md").read_text()
+
+
+def test_a_run_that_ruins_its_start_saves_the_start(train, reviews, backbone):
+    result = train(reviews, learning_rate=1.0)
+    assert result.scores["eval_accuracy"] > 0.9
+    assert moved_layers(result.output_dir, backbone) == set()
+    assert "its starting point" in (result.output_dir / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("rows", "won", "lost", "is_clear"),
+    [
+        (3, 1, 0, False),
+        (26, 2, 0, False),
+        (26, 6, 0, True),
+        (300, 14, 10, False),
+        (300, 20, 6, True),
+        (50, 0, 9, False),
+    ],
+)
+def test_a_lead_on_the_validation_rows_must_exceed_chance(rows, won, lost, is_clear):
+    task, labels = load_own({"train": pd.DataFrame(toy_data.reviews(20))}, ColumnChoice()), np.arange(rows) % 2
+    wrong_at_end, wrong_at_start = np.arange(rows)[::-1] < lost, np.arange(rows) < won
+    assert is_clearly_better(task, labels, labels ^ wrong_at_end, labels ^ wrong_at_start) == is_clear
 
 
 def test_a_limit_on_the_training_rows_holds(train, reviews):

@@ -61,6 +61,14 @@ def estimate_scores(task: Task, labels: np.ndarray, answers: np.ndarray, baselin
     return scores
 
 
+def is_clearly_better(task: Task, labels: np.ndarray, answers: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the 95% interval of the main metric's lead over `others` lies above zero."""
+    main = metric_names(task)[0]
+    ours, theirs = (scorer(task.problem, len(task.label_names), labels, side) for side in (answers, others))
+    leads = [ours(weights)[main] - theirs(weights)[main] for weights in _resamples(len(labels))]
+    return bool(np.quantile(leads, 0.025) > 0)
+
+
 def scorer(
     problem: Problem, classes: int, labels: np.ndarray, answers: np.ndarray
 ) -> Callable[[np.ndarray], dict[str, np.ndarray]]:

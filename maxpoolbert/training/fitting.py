@@ -1,9 +1,8 @@
 """Runs Trainer's loop for a plan, and hands back a plain model."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,18 +11,17 @@ from transformers import Trainer
 from maxpoolbert.console import say
 from maxpoolbert.errors import UserError, explained
 from maxpoolbert.files import staging_folder
-from maxpoolbert.forward import run_model
-from maxpoolbert.metrics import metric_names
 from maxpoolbert.tokens import NO_LENGTH_LIMIT
 from maxpoolbert.training.applying import adapt_trainer, prepare_first_step
 from maxpoolbert.training.arguments import user_schedules_saves
 from maxpoolbert.training.building import build_model
 from maxpoolbert.training.callbacks import DIVERGED, AfterSave, LossInProgressBar, TimedCheckpoints
+from maxpoolbert.training.fallback import Start
 from maxpoolbert.training.hub import HubRepository
 from maxpoolbert.training.plan import Plan
 from maxpoolbert.training.saving import save_model
 from maxpoolbert.training.trained_rows import train_only_seen_tokens
-from maxpoolbert.training.trainer import Collator, make_trainer, score_logits, with_labels
+from maxpoolbert.training.trainer import Collator, make_trainer, with_labels
 
 # All but cuDNN's, which compiles for each new shape of batch: on an H100, for longer than a short run's steps take.
 _ATTENTION_KERNELS = [
@@ -32,11 +30,6 @@ _ATTENTION_KERNELS = [
     SDPBackend.MATH,
     SDPBackend.OVERRIDEABLE,
 ]
-
-
-class _Start(NamedTuple):
-    head: dict[str, torch.Tensor]
-    score: float
 
 
 def prepare_trainer(plan: Plan) -> Trainer:
@@ -80,14 +73,7 @@ def fit(plan: Plan, trainer: Trainer, repository: HubRepository | None) -> tuple
             bars.close()  # type: ignore[attr-defined]
     trainer.optimizer.state.clear()  # type: ignore[union-attr]
     model = _whole_model(plan, trainer)
-    main = metric_names(plan.task)[0]
-    last = next((entry for entry in reversed(trainer.state.log_history) if f"eval_{main}" in entry), {})
-    is_final = last.get("step") == trainer.state.global_step and not args.load_best_model_at_end
-    if model is not None and start is not None and is_final and last[f"eval_{main}"] < start.score:
-        note = (
-            f"Fine-tuning lowered the validation {main} from {start.score:.3f} to {last[f'eval_{main}']:.3f}, "
-            "so the saved model is its starting point: the fitted head on the untouched backbone."
-        )
+    if model is not None and start is not None and (note := start.reason_to_return(trainer, model)):
         say(note)
         plan.task.notes.append(note)
         model = _new_model(plan)
@@ -95,7 +81,7 @@ def fit(plan: Plan, trainer: Trainer, repository: HubRepository | None) -> tuple
     return model, results
 
 
-def _start(plan: Plan, trainer: Trainer) -> _Start | None:
+def _start(plan: Plan, trainer: Trainer) -> Start | None:
     """Returns the start if it is a working model that the validation rows may prefer to the fine-tuned one."""
     task = plan.task
     assert task.train is not None and task.train.labels is not None
@@ -108,14 +94,7 @@ def _start(plan: Plan, trainer: Trainer) -> _Start | None:
         evaluated=plan.validation_rows.get("", []) if plan.args.eval_strategy != "no" else [],
         scales_target=plan.request.options.recipe == "auto" or not task.glue_name,
     )
-    if not (is_fitted and task.validation_is_ours):
-        return None
-    with trainer.accelerator.autocast():
-        logits = run_model(plan.model, plan.validation_rows[""])
-    head = {
-        name: value.detach().cpu().clone() for name, value in plan.model.named_parameters() if "classifier." in name
-    }
-    return _Start(head, score_logits(task, np.asarray(task.validation[""].labels), logits)[metric_names(task)[0]])
+    return Start.record(plan, trainer) if is_fitted and task.validation_is_ours else None
 
 
 def _new_model(plan: Plan) -> Any:

@@ -11,7 +11,7 @@ from maxpoolbert.problems import Problem
 from maxpoolbert.training.frozen import most_frozen_layers
 
 # Raised when a recipe's rules change, so that a comparison never pools runs from before and after.
-REVISIONS = {"auto": 2, "standard": 1}
+REVISIONS = {"auto": 3, "standard": 1}
 
 _BATCH = 32
 _LORA_RATE_FACTOR = 10  # Adapters start at zero and have few weights, so they need a higher rate.

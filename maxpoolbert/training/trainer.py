@@ -70,11 +70,8 @@ def make_trainer(
     return trainer
 
 
-def score_logits(task: Task, labels: np.ndarray, logits: np.ndarray) -> dict[str, float]:
+def _compute_metrics(task: Task, prediction: EvalPrediction) -> dict[str, float]:
+    labels, logits = np.asarray(prediction.label_ids), np.asarray(prediction.predictions)
     if not np.isfinite(logits).all():
         raise UserError(DIVERGED)
     return score(task, labels, decide(probabilities(logits, task.problem), task.problem))
-
-
-def _compute_metrics(task: Task, prediction: EvalPrediction) -> dict[str, float]:
-    return score_logits(task, np.asarray(prediction.label_ids), np.asarray(prediction.predictions))

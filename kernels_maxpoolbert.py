@@ -66,6 +66,16 @@ def recomputing(result: Tensor, function: Callable[[Tensor], Tensor], source: Te
     )
 
 
+@functools.cache
+def reuse_freed_blocks() -> None:
+    """Frees one large block that was never touched, which spares later layers their page faults.
+
+    glibc keeps as much free memory as twice the largest block that it has freed, up to 64 MB (see `man mallopt`).
+    Packed batches free only small blocks, so each layer would hand its memory back to the kernel.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 

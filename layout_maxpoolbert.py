@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 try:
-    from .kernels_maxpoolbert import dropout
+    from .kernels_maxpoolbert import dropout, reuse_freed_blocks
 except ImportError:
-    from kernels_maxpoolbert import dropout
+    from kernels_maxpoolbert import dropout, reuse_freed_blocks
 
 varlen_attn: Any = None
 with contextlib.suppress(ImportError):
@@ -91,6 +91,7 @@ class _CpuLayout:
     """Attends in groups of rows of similar length."""
 
     def __init__(self, mask: Tensor, heads: int) -> None:
+        reuse_freed_blocks()
         self.heads, self.lengths = heads, mask.sum(1)
         self.first_tokens = self.lengths.cumsum(0) - self.lengths
         real = mask.flatten().nonzero()[:, 0]

@@ -1,7 +1,10 @@
 """The padding-free path and the CPU kernels against the stock forward."""
 
+import platform
+import statistics
 from unittest import mock
 
+import processes
 import pytest
 import tiny
 import torch
@@ -221,3 +224,19 @@ def test_a_default_device_does_not_reach_the_hosts_indices():
     with torch.device("meta"):
         logits = model(**inputs).logits
     assert_close(logits, expected)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It rests on glibc's moving thresholds.")
+def test_a_batch_reuses_the_memory_of_the_one_before():
+    code = """
+import resource, tiny, torch
+config = tiny.MaxPoolBertConfig(tiny.backbone_config(hidden_size=256, intermediate_size=1024))
+model = tiny.MaxPoolBertForSequenceClassification(config).eval()
+with torch.inference_mode():
+    for _ in range(12):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        model(torch.full((32, 30), 7))
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    page_faults = [*map(int, processes.python("-c", code, cwd=processes.ROOT / "tests").stdout.split())]
+    assert statistics.median(page_faults) < 1000

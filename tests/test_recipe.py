@@ -23,7 +23,7 @@ from maxpoolbert.tokens import pad, tokenize
 from maxpoolbert.training import frozen, recipes
 from maxpoolbert.training.lora import add_lora
 from maxpoolbert.training.matching import shared_tokens
-from maxpoolbert.training.probe import learn_from_new_rows, names_as_texts, start_from_probe
+from maxpoolbert.training.probe import learn_from_new_rows, names_as_texts, start_from_probe, whitening
 from maxpoolbert.training.recipes import choose_recipe
 
 
@@ -99,6 +99,22 @@ def test_pairs_have_a_matching_loss_that_scores_leave_out(train, glue_dir, tmp_p
 )
 def test_class_names_are_examples_where_they_are_words(names, texts):
     assert [*names_as_texts(dict(enumerate(names))).values()] == texts
+
+
+@pytest.mark.parametrize(("gap", "damped"), [(20, True), (0, False)])
+def test_whitening_damps_what_varies_within_classes_that_stand_apart(gap, damped):
+    torch.manual_seed(0)
+    classes, features = torch.arange(400) % 2 * 5, torch.randn(400, 8)
+    features[:, 0] += gap * (classes > 0)
+    features[:, 1] *= 6
+    matrix = whitening(features, classes)
+    assert (matrix[1, 1] / matrix[0, 0]).item() == pytest.approx(0.45 if damped else 1, abs=0.05)
+    assert_close((features @ matrix).var(0).sum(), features.var(0).sum())
+
+
+@pytest.mark.parametrize("classes", [[0, 1, 2], [0, 0, 1], [0, 0, 0]])
+def test_copies_and_lone_rows_are_not_whitened(classes):
+    assert_close(whitening(torch.eye(4)[classes], torch.tensor(classes)), torch.eye(4))
 
 
 def test_a_class_is_found_by_its_name_and_then_learns_from_new_rows():

@@ -43,13 +43,32 @@ def start_from_probe(
         targets = torch.cat([targets, torch.tensor([*names] * _ROWS_A_NAME)])
     if attends:
         # Texts' means differ little beside what they share. Dropout on the shared part would drown the difference.
-        head.output.bias.data.copy_(-features.mean(0))
+        weight = whitening(features, targets.long()) if is_single_label else torch.eye(features.shape[1])
+        features = (features.double() @ weight.double()).float()  # Autocast leaves float64 alone.
+        head.output.load_state_dict({"weight": weight, "bias": -features.mean(0)})
         features = (features - features.mean(0)).tanh()
 
     def loss(outputs: Tensor) -> Tensor:
         return model.compute_loss(model.rescale(outputs), targets) * targets.numel()
 
     head.projection.load_state_dict(_fit_linear(features, model.config.num_labels, loss, _START_PENALTY))
+
+
+def whitening(features: Tensor, classes: Tensor) -> Tensor:
+    """A matrix that damps the directions in which the texts of one class differ, and keeps the features' spread.
+
+    Its strength is the share of the variance that the classes explain. Where that is small, as with sentiment,
+    those directions hold the signal too.
+    """
+    members = functional.one_hot(classes.unique(return_inverse=True)[1]).double()
+    (rows, count), centred = members.shape, (features - features.mean(0)).double()
+    residuals = centred - members @ (members.T @ centred / members.sum(0)[:, None])
+    if rows == count or not residuals.any():
+        return torch.eye(features.shape[1])
+    variances, directions = torch.linalg.eigh(residuals.T @ residuals / (rows - count))
+    explained = (1 - variances.sum() / centred.var(0).sum()).clamp(min=0)
+    matrix = directions * (1 + explained * variances / variances.mean()).rsqrt() @ directions.T
+    return (matrix * centred.norm() / (centred @ matrix).norm()).float()
 
 
 def names_as_texts(id2label: dict[int, str]) -> dict[int, str]:

@@ -1,6 +1,7 @@
 """Lets contenders take turns, so that a machine whose speed drifts treats them alike."""
 
 import multiprocessing
+import random
 import resource
 import statistics
 import subprocess
@@ -59,8 +60,10 @@ def take_turns(
     for pipe in pipes.values():
         pipe.recv()
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    generator = random.Random(0)
     for _ in range(turns):
-        for name, pipe in pipes.items():
+        # A fixed order would let one contender always start on rested cores.
+        for name, pipe in generator.sample([*pipes.items()], len(pipes)):
             time.sleep(0.03)  # The last contender's threads spin for a moment before they sleep.
             pipe.send("go")
             seconds[name].append(pipe.recv())

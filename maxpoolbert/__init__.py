@@ -39,7 +39,7 @@ _MODULES = {
     "export": "maxpoolbert.inference.exporting",
 }
 __all__ = list(_MODULES)
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

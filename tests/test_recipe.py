@@ -113,8 +113,9 @@ def test_whitening_damps_what_varies_within_classes_that_stand_apart(gap, damped
 
 
 @pytest.mark.parametrize("classes", [[0, 1, 2], [0, 0, 1], [0, 0, 0]])
-def test_copies_and_lone_rows_are_not_whitened(classes):
-    assert_close(whitening(torch.eye(4)[classes], torch.tensor(classes)), torch.eye(4))
+def test_copies_lone_rows_and_nan_are_not_whitened(classes):
+    for scale in (1, torch.nan):
+        assert_close(whitening(torch.eye(4)[classes] * scale, torch.tensor(classes)), torch.eye(4))
 
 
 def test_a_class_is_found_by_its_name_and_then_learns_from_new_rows():

@@ -38,9 +38,9 @@ class Start:
         if last.get("step") != trainer.state.global_step or args.load_best_model_at_end:
             return None
         before, after = score(task, labels, self.answers)[main], last[f"eval_{main}"]
-        if after >= before or not is_clearly_better(
-            task, labels, self.answers, _answers(self.plan, model.to(args.device))
-        ):
+        if after >= before:
+            return None
+        if not is_clearly_better(task, labels, self.answers, _answers(self.plan, model.to(args.device))):
             return None
         return (
             f"Fine-tuning lowered the validation {main} from {before:.3f} to {after:.3f}, "

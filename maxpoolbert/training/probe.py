@@ -60,12 +60,13 @@ def whitening(features: Tensor, classes: Tensor) -> Tensor:
     Its strength is the share of the variance that the classes explain. Where that is small, as with sentiment,
     those directions hold the signal too.
     """
-    members = functional.one_hot(classes.unique(return_inverse=True)[1]).double()
-    (rows, count), centred = members.shape, (features - features.mean(0)).double()
-    residuals = centred - members @ (members.T @ centred / members.sum(0)[:, None])
-    if rows == count or not residuals.any():
+    _, members, sizes = classes.unique(return_inverse=True, return_counts=True)
+    centred = (features - features.mean(0)).double()
+    means = centred.new_zeros(len(sizes), centred.shape[1]).index_add(0, members, centred) / sizes[:, None]
+    residuals = centred - means[members]
+    if not residuals.norm() > 0:  # Lone rows, copies, or the NaN of a broken backbone, which training reports.
         return torch.eye(features.shape[1])
-    variances, directions = torch.linalg.eigh(residuals.T @ residuals / (rows - count))
+    variances, directions = torch.linalg.eigh(residuals.T @ residuals / (len(classes) - len(sizes)))
     explained = (1 - variances.sum() / centred.var(0).sum()).clamp(min=0)
     matrix = directions * (1 + explained * variances / variances.mean()).rsqrt() @ directions.T
     return (matrix * centred.norm() / (centred @ matrix).norm()).float()

@@ -3,7 +3,7 @@ import os
 
 # Set before torch and the Hub client load. Tests run side by side, and none may reach the network.
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_XET": "1", "ORT_DISABLE_TELEMETRY": "1"}
-# The loopback Hub needs no longer than the client's default, and httpcore2 2.19 overflows on a timeout of 25 days.
+# The loopback Hub needs only the client's default timeout, and a very long one overflows in its sockets.
 os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)
 
 import pytest

@@ -204,9 +204,9 @@ def test_onednn_serves_only_the_products_that_it_is_faster_at(vectors, rows, wid
     assert product.called == is_used
 
 
-@torch.no_grad()
+@pytest.mark.parametrize("learns", [True, False])
 @pytest.mark.parametrize("broken", [mock.Mock(side_effect=AttributeError), lambda rows, *_: rows])
-def test_a_torch_without_the_private_operator_gives_the_same_logits(broken, monkeypatch):
+def test_a_torch_without_the_private_operator_gives_the_same_logits(broken, learns, monkeypatch):
     monkeypatch.setattr(kernels, "_SMALLEST_PRODUCT", 1)
     monkeypatch.setattr(kernels, "_LEAST_AVX2_WIDTH", 1)
     model = tiny.classifier()
@@ -214,7 +214,8 @@ def test_a_torch_without_the_private_operator_gives_the_same_logits(broken, monk
     expected = model(**inputs).logits
     monkeypatch.setattr(kernels, "_onednn_product", broken)
     monkeypatch.setattr(kernels, "amd_vectors", kernels.amd_vectors.__wrapped__)
-    assert_close(model(**inputs).logits, expected)
+    with torch.set_grad_enabled(learns):
+        assert_close(model(**inputs).logits, expected)
 
 
 def test_a_default_device_does_not_reach_the_hosts_indices():

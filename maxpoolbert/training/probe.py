@@ -42,9 +42,9 @@ def start_from_probe(
         features = torch.cat([features, *[_features(model, named, before_tanh=attends)] * _ROWS_A_NAME])
         targets = torch.cat([targets, torch.tensor([*names] * _ROWS_A_NAME)])
     if attends:
-        # Texts' means differ little beside what they share. Dropout on the shared part would drown the difference.
         weight = whitening(features, targets.long()) if is_single_label else torch.eye(features.shape[1])
         features = (features.double() @ weight.double()).float()  # Autocast leaves float64 alone.
+        # Texts' means differ little beside what they share. Dropout on the shared part would drown the difference.
         head.output.load_state_dict({"weight": weight, "bias": -features.mean(0)})
         features = (features - features.mean(0)).tanh()
 
